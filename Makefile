@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: run setup lab test unit lint lock
+
+run: $(READY)
+	$(BIN)/shrinklab run $(ARGS)
+
+setup: $(READY)
+
+lab: $(READY)
+	$(BIN)/jupyter lab notebooks
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+unit: $(READY)
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lock:
+	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \
+		--annotation-style line --custom-compile-command "make lock" --quiet -o requirements.txt
+
+# The kernel is also registered for the user, so that a workbench's own JupyterLab offers it.
+$(READY): requirements.txt pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 14) else \
+		"shrinklab needs Python 3.11 to 3.13. Name one: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --no-deps -r requirements.txt
+	$(BIN)/pip install --no-deps -e .
+	$(BIN)/python -m ipykernel install --user --name shrinklab --display-name shrinklab
+	touch $@

@@ -1,0 +1,1 @@
+"""The helper package behind the shrinklab notebooks, commands and pipeline."""

@@ -1,0 +1,3 @@
+from shrinklab.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""What every stage stands on: settings, the workspace, text, checkpoints and child processes."""

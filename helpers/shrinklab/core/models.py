@@ -1,0 +1,75 @@
+"""Loading models and tokenizers, and running them fast on the device at hand."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
+
+from shrinklab.core.errors import LabError, first_line
+from shrinklab.core.tokens import UNDATED
+from shrinklab.core.workspace import read_json
+
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+SAFELY = {"trust_remote_code": False, "local_files_only": True}
+
+
+def device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def load_tokenizer(folder: Path) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, **SAFELY)
+    except (OSError, ValueError, TypeError) as error:
+        raise LabError(f"{folder} has no usable tokenizer ({first_line(error)}). Add its tokenizer files.") from error
+    if (template := folder / "chat_template.json").exists() and not tokenizer.chat_template:
+        tokenizer.chat_template = read_json(template)["chat_template"]
+    return tokenizer
+
+
+def as_prompt(tokenizer: Any, question: str) -> str:
+    """A question in the model's chat format, special tokens included."""
+    if not tokenizer.chat_template:
+        return tokenizer.decode(tokenizer(f"Question: {question}\nAnswer:").input_ids)
+    chat = [{"role": "user", "content": question}]
+    return tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, **UNDATED)
+
+
+def require_same_tokenizer(folder: Path, base_tokenizer: Any) -> None:
+    chats = [each(as_prompt(each, "Say hello.")).input_ids for each in (load_tokenizer(folder), base_tokenizer)]
+    if chats[0] != chats[1]:
+        raise LabError(f"{folder} renders a chat differently from its base model. Quantize again to restore its files.")
+
+
+def load_model(folder: Path, dtype: torch.dtype | str | None = None) -> Any:
+    """A model on the CPU, as stock transformers reads it. By default in float32, unless it is bound for a GPU."""
+    options: dict[str, Any] = {"dtype": dtype or ("auto" if torch.cuda.is_available() else torch.float32)}
+    if "quantization_config" in read_json(folder / "config.json"):
+        options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, use_safetensors=True, output_loading_info=True, **options, **SAFELY
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise LabError(f"{folder} lacks {len(missing)} tensors, such as {missing[0]}. Fetch or make the model again.")
+    return model.eval().requires_grad_(False)
+
+
+class _OneDnnLinear(torch.overrides.TorchFunctionMode):
+    """Sends large float32 products to oneDNN. torch's default, MKL, uses only half of an AMD processor's width."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs:
+            x, weight, *bias = args
+            if x.dtype == weight.dtype == torch.float32 and x.numel() >= 32 * x.shape[-1]:
+                return torch.ops.mkldnn._linear_pointwise(x, weight, bias[0] if bias else None, "none", [], "")
+        return func(*args, **(kwargs or {}))
+
+
+def fast_linears() -> AbstractContextManager[Any]:
+    """For inference only. Results differ from the default's in the order of their sums alone."""
+    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
+    return _OneDnnLinear() if on_x86 and device().type == "cpu" else nullcontext()

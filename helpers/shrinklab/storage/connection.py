@@ -1,0 +1,154 @@
+"""An S3 connection, as OpenShift AI hands it out, and what its errors mean."""
+
+import os
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import boto3
+from botocore import exceptions
+from botocore.config import Config
+from botocore.utils import calculate_md5
+
+from shrinklab.core.errors import LabError, first_line
+
+VARIABLES = ("AWS_S3_ENDPOINT", "AWS_S3_BUCKET", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION")
+CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
+DEFAULT_BUCKET = "models"
+INTERNAL = ".shrinklab"
+THREADS = 8
+
+
+@dataclass(frozen=True)
+class Connection:
+    endpoint: str | None
+    bucket: str
+    access_key: str = field(repr=False)
+    secret_key: str = field(repr=False)
+    region: str | None = None
+    session_token: str | None = field(default=None, repr=False)
+    ca_bundle: str | None = None
+    local: bool = False
+
+    @classmethod
+    def from_variables(cls, variables: Mapping[str, str] = os.environ) -> Self | None:
+        """None when no connection is attached. Half of one is an error, never a reason to store elsewhere."""
+        endpoint, bucket, access_key, secret_key, region = (variables.get(name, "").strip() for name in VARIABLES)
+        if not endpoint and not bucket:
+            return None
+        if not (access_key and secret_key):
+            raise LabError("The S3 connection lacks AWS_ACCESS_KEY_ID or AWS_SECRET_ACCESS_KEY. Fill in both.")
+        if endpoint and "://" not in endpoint:
+            endpoint = f"https://{endpoint}"
+        if endpoint and not re.fullmatch(r"https?://[^\s@]+", endpoint):
+            raise LabError("AWS_S3_ENDPOINT should look like https://host:port, with no keys or spaces in it.")
+        ca_bundle = next(filter(None, (variables.get(name, "").strip() for name in CA_VARIABLES)), None)
+        token = variables.get("AWS_SESSION_TOKEN") or None
+        return cls(
+            endpoint.rstrip("/") or None,
+            bucket or DEFAULT_BUCKET,
+            access_key,
+            secret_key,
+            region or None,
+            token,
+            ca_bundle,
+        )
+
+    def variables(self) -> dict[str, str]:
+        values = (self.endpoint, self.bucket, self.access_key, self.secret_key, self.region)
+        return {name: value for name, value in zip(VARIABLES, values, strict=True) if value}
+
+    @cached_property
+    def client(self) -> Any:
+        config = Config(
+            # Older stores refuse boto3's newer checksums. Every store checks Content-MD5, which is added below.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+            s3={"addressing_style": "path" if self.endpoint else "auto"},
+            retries={"mode": "standard", "total_max_attempts": 3},
+            connect_timeout=10,
+            max_pool_connections=8 * THREADS,
+            proxies={} if self.local else None,
+        )
+        session = boto3.Session(self.access_key, self.secret_key, self.session_token, self.region or "us-east-1")
+        client = session.client("s3", endpoint_url=self.endpoint, verify=self.ca_bundle or True, config=config)
+        for operation in ("PutObject", "UploadPart", "DeleteObjects"):
+            client.meta.events.register(f"before-call.s3.{operation}", _add_md5)
+        return client
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Turn boto3's errors into causes and remedies."""
+        store = self.endpoint or "AWS S3"
+        try:
+            yield
+        except exceptions.SSLError as error:
+            raise LabError(
+                f"No trusted TLS connection to {store}. If its certificate is self-signed, point AWS_CA_BUNDLE at its "
+                "CA's file. If it speaks plain HTTP, start AWS_S3_ENDPOINT with http://."
+            ) from error
+        except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
+            raise LabError(
+                f"Cannot reach {store}. Check AWS_S3_ENDPOINT and that the store is up; run again."
+            ) from error
+        except exceptions.ParamValidationError as error:
+            raise LabError(f"'{self.bucket}' is not a bucket's name. Correct AWS_S3_BUCKET.") from error
+        except exceptions.ClientError as error:
+            code = error.response["Error"].get("Code")
+            if code == "NoSuchBucket":
+                message = f"{store} has no bucket '{self.bucket}'. Create it, or correct AWS_S3_BUCKET."
+            elif code in ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken"):
+                message = f"{store} refuses the keys. Correct AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            elif code in ("AccessDenied", "403"):
+                message = (
+                    f"These keys may not {error.operation_name} in '{self.bucket}'. Ask for read and write access."
+                )
+            else:
+                message = f"{store} refused a request: {first_line(error)}"
+            raise LabError(message) from None
+
+    def objects(self, folder: str) -> dict[str, Any]:
+        """Every object below a folder, by its path within it. A sibling that only starts alike is not included."""
+        prefix = f"{folder}/" if folder else ""
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix)
+        listed = (item for page in pages for item in page.get("Contents", ()))
+        return {item["Key"].removeprefix(prefix): item for item in listed if not item["Key"].endswith("/")}
+
+    def delete(self, keys: list[str]) -> None:
+        for start in range(0, len(keys), 1000):
+            batch = {"Objects": [{"Key": key} for key in keys[start : start + 1000]], "Quiet": True}
+            for refusal in self.client.delete_objects(Bucket=self.bucket, Delete=batch).get("Errors", ()):
+                raise LabError(f"Cannot delete {refusal['Key']}: {refusal['Message']} Check the keys' rights.")
+
+    def abort(self, upload: Mapping[str, str]) -> None:
+        with suppress(self.client.exceptions.NoSuchUpload):
+            self.client.abort_multipart_upload(Bucket=self.bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+
+    def with_bucket(self, bucket: str) -> Self:
+        other = replace(self, bucket=bucket)
+        vars(other)["client"] = self.client  # which is slow to make
+        return other
+
+    def probe(self, prefix: str) -> None:
+        """Write, read and delete one small object."""
+        key, body = join(prefix, INTERNAL, f"probe-{secrets.token_hex(8)}"), secrets.token_bytes(16)
+        with self.explained():
+            self.client.put_object(Bucket=self.bucket, Key=key, Body=body)
+            returned = self.client.get_object(Bucket=self.bucket, Key=key)["Body"].read()
+            self.delete([key])
+        if returned != body:
+            raise LabError(f"{self.endpoint} returned other bytes than it was given. Check AWS_S3_ENDPOINT.")
+
+
+def _add_md5(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
+    context.pop("checksum", None)  # boto3 would still add a CRC32 to a bulk delete
+    params["headers"].pop("x-amz-sdk-checksum-algorithm", None)
+    params["headers"]["Content-MD5"] = calculate_md5(params["body"])
+
+
+def join(*parts: str) -> str:
+    return "/".join(part for part in parts if part)
