@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from shrinklab.core.errors import LabError
 from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import Record
+from shrinklab.core.workspace import MARKER, Record
 from shrinklab.storage.connection import INTERNAL, Connection, join
 
 NOTE = f"{INTERNAL}/whereabouts.json"
@@ -20,6 +20,8 @@ def read(s3: Connection, prefix: str) -> Record:
 
 def announce(settings: Settings, stage: str, verdict: Record | None = None) -> None:
     """A stage that has done its work does not fail for want of a bucket."""
+    if any((parent / MARKER).exists() for parent in settings.workspace.parents):
+        return  # a lesson's scratch work, inside the real workspace
     with suppress(LabError):
         if s3 := Connection.from_variables():
             with s3.explained():

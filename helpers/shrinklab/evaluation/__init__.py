@@ -1,0 +1,1 @@
+"""Closeness, lm-eval tasks, and the verdict drawn from them."""

@@ -1,0 +1,1 @@
+"""Schemes, recipes, and the checks on what llmcompressor writes."""

@@ -1,0 +1,107 @@
+"""`matched` as an llmcompressor extension. The library still does the recipe, config, packing and saving."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from compressed_tensors.compressors import compress_module
+from compressed_tensors.quantization import enable_quantization
+from llmcompressor.core import active_session
+from llmcompressor.modifiers import Modifier, ModifierFactory
+from llmcompressor.modifiers.quantization import QuantizationMixin
+from llmcompressor.pipelines import CalibrationPipeline
+
+from shrinklab.core import models
+from shrinklab.core.errors import LabError
+from shrinklab.quantization.matched import blocks, smoothing, solver, writing
+from shrinklab.quantization.plan import LLAMA_LIKE, MATCHED_DAMPENING
+
+
+class MatchedModifier(Modifier, QuantizationMixin):
+    """Call as `oneshot(model=model, dataset=dataset, recipe=[MatchedModifier(...)], pipeline="matched")`.
+
+    It takes GPTQModifier's `scheme`, `config_groups` and `ignore`. For int8 it smooths too: by solving for the least
+    noise, or by SmoothQuant's rule if `smoothing_strength` is given.
+    """
+
+    requires_calibration_data: bool = True
+    dampening_frac: float = MATCHED_DAMPENING
+    smoothing_strength: float | None = None
+    effort: Literal["normal", "high"] = "normal"
+
+    def on_initialize(self, state: Any, **kwargs: Any) -> bool:
+        model = state.model
+        if kwargs.get("pipeline") != "matched" or state.data.calib is None:
+            raise LabError('MatchedModifier needs oneshot(..., dataset=..., pipeline="matched").')
+        if model.config.model_type not in LLAMA_LIKE:
+            raise LabError(f"MatchedModifier knows the layouts {', '.join(LLAMA_LIKE)}. Use GPTQModifier for this one.")
+        self.initialize_quantization(model)
+        chosen = {module for module in model.modules() if hasattr(module, "quantization_scheme")}
+        scheme, *others = self.resolved_config.config_groups.values()
+        static = scheme.input_activations and scheme.input_activations.dynamic is not True
+        kind = (scheme.weights.type, scheme.weights.num_bits, scheme.weights.strategy)
+        known = (
+            kind in (("int", 4, "group"), ("int", 8, "channel"), ("float", 8, "channel")) and scheme.weights.symmetric
+        )
+        if (
+            others
+            or static
+            or not known
+            or chosen != {m for m in model.model.layers.modules() if isinstance(m, torch.nn.Linear)}
+        ):
+            raise LabError(
+                "MatchedModifier gives W4A16, W8A8 or FP8_DYNAMIC to all Linear layers but lm_head, which you ignore."
+            )
+        return True
+
+    def _options(self, dtype: torch.dtype) -> blocks.Options:
+        (scheme,) = self.resolved_config.config_groups.values()
+        weights, smooth = scheme.weights, None
+        grid = solver.Grid(weights.num_bits, weights.group_size, weights.type == "float", dtype)
+        if scheme.input_activations and weights.num_bits == 8 and not grid.floating and self.smoothing_strength != 0:
+            strength = self.smoothing_strength
+            smooth = partial(smoothing.smoothquant, strength=strength) if strength else smoothing.solve
+        search = (weights.observer or "imatrix_mse").removeprefix("memoryless_")
+        return blocks.Options(grid, self.dampening_frac, search, smooth, sweeps=2 if self.effort == "high" else 0)
+
+    @torch.no_grad()
+    def fit(self, model: Any, rows: list[torch.Tensor]) -> None:
+        options, device = self._options(model.dtype), models.device()
+        model.eval()
+        written = writing.write_rows(model, rows, device) if self.effort == "high" else []
+        weight = writing.SHARE * sum(map(len, rows)) / max(1, sum(map(len, written)))
+        batches = blocks.embed(model, rows, device) + blocks.embed(model, written, device, min(1, weight))
+        try:
+            fitted = blocks.fit(model, batches, options)
+        except torch.linalg.LinAlgError as error:
+            raise LabError(
+                "A layer's Hessian is singular or not finite. Give more calibration text, or raise dampening_frac."
+            ) from error
+        for layer, own in fitted.items():
+            # In 16 bits, code times scale would not always divide back into the same code.
+            layer.weight.data = solver.dequantize(own.codes, own.scales).to(layer.weight.device)
+            layer.weight_scale.data = own.scales.to(layer.weight.device)
+            compress_module(layer)
+            layer.weight_scale.data = layer.weight_scale.data.to(options.grid.scale_dtype)
+        model.apply(enable_quantization)
+
+
+@CalibrationPipeline.register("matched")
+class MatchedPipeline(CalibrationPipeline):
+    """The stock pipelines carry one stream of activations through the model, and this method needs two."""
+
+    @staticmethod
+    def __call__(model: Any, dataloader: Iterable[dict[str, torch.Tensor]], dataset_args: Any) -> None:
+        modifier, *others = active_session().lifecycle.recipe.modifiers
+        if others or not isinstance(modifier, MatchedModifier):
+            raise LabError('pipeline="matched" takes a recipe of one MatchedModifier and nothing else.')
+        rows = [
+            ids[mask.bool()]
+            for batch in dataloader
+            for ids, mask in zip(batch["input_ids"], batch.get("attention_mask", batch["input_ids"] >= 0), strict=True)
+        ]
+        modifier.fit(model, rows)
+
+
+ModifierFactory.register("MatchedModifier", MatchedModifier)

@@ -1,0 +1,161 @@
+"""The mathematics of `matched`, for one linear layer, as functions of tensors.
+
+A layer computes X Wᵀ. Its inputs X already carry the error of the quantized layers before it, and T is the output that
+would put the model back on the original's track. Two sums over the calibration tokens say all that matters:
+
+    H = Xᵀ X              how the inputs vary together (the Hessian)
+    C = (T - X Wᵀ)ᵀ X     how the error in the output varies with them
+
+`retarget` moves W towards T. `quantize` then rounds it, keeping tr((W - Q) H (W - Q)ᵀ) small.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+STEP = 0.6  # the share of the repair that is made: all of it would fit the calibration text too closely
+RIDGE = 3.0  # the repair's damping, as a multiple of the rounding's
+BLOCK = 32  # columns rounded between two updates of all the rest
+CLIPS = (1.0, 1.05, 0.95, 0.9, 0.85, 0.8)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The values that a weight may take: a code times its group's scale. No group size means one scale a row."""
+
+    bits: int
+    group_size: int | None = None
+    floating: bool = False
+    scale_dtype: torch.dtype = torch.bfloat16
+
+    def round_(self, x: Tensor) -> Tensor:
+        if self.floating:
+            return x.copy_(x.clamp_(-448, 448).to(torch.float8_e4m3fn))
+        return x.round_().clamp_(-(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1)
+
+    def covering_scales(self, groups: Tensor) -> Tensor:
+        """int4 has one more level below zero than above. A signed scale gives it to the group's largest weight."""
+        low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+        if self.bits == 8:
+            return torch.maximum(high, -low) / (448 if self.floating else 127)
+        return torch.where(high > -low, high, low) / -(2 ** (self.bits - 1))
+
+    def storable(self, scales: Tensor) -> Tensor:
+        """Scales as the checkpoint will hold them, so that the codes are chosen for the real values."""
+        stored = scales.to(self.scale_dtype).float()
+        return torch.where(stored.abs() < 1e-30, 2.0**-24, stored)
+
+
+def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    return (codes.to(scales.dtype).view(*scales.shape, -1) * scales[..., None]).flatten(1)
+
+
+def damped(H: Tensor, fraction: float) -> Tensor:
+    """Trust the calibration text a little less. This also makes a singular H invertible."""
+    return H + (fraction * H.diagonal().mean() + 1e-20) * torch.eye(len(H), device=H.device)
+
+
+def retarget(W: Tensor, H: Tensor, C: Tensor, dampening: float) -> Tensor:
+    """Ridge regression of the output's error on the inputs."""
+    return W + STEP * torch.cholesky_solve(C.T, torch.linalg.cholesky(damped(H, RIDGE * dampening))).T
+
+
+def rounding_order(H: Tensor, chunks: int = 8) -> Tensor:
+    """Last come the columns whose error costs least, given those after them. Nothing is left to absorb theirs."""
+    left, order, size = torch.arange(len(H), device=H.device), [], -(-len(H) // chunks)
+    while len(left):
+        ranked = H.diagonal().argsort(stable=True)
+        H, left = H[ranked][:, ranked], left[ranked]
+        explained = torch.linalg.solve_triangular(torch.linalg.cholesky(H[:size, :size]), H[:size, size:], upper=False)
+        order.append(left[:size])
+        H, left = H[size:, size:] - explained.T @ explained, left[size:]
+    return torch.cat(order).flip(0)
+
+
+def choose_scales(W: Tensor, cost: Tensor, grid: Grid, clips: tuple[float, ...]) -> Tensor:
+    """For each group, the scale with the least rounding error, where an error in column j costs cost[j]."""
+    groups = W.view(len(W), -1, grid.group_size or W.shape[1])
+    candidates = grid.storable(grid.covering_scales(groups) * W.new_tensor(clips))
+    errors = [
+        grid.round_(groups / scale).mul_(scale).sub_(groups).square_().mul_(cost.view(groups.shape[1:])).sum(-1)
+        for scale in candidates.split(1, -1)
+    ]
+    return candidates.gather(-1, torch.stack(errors, -1).argmin(-1, keepdim=True))[..., 0]
+
+
+def gptq(W: Tensor, R: Tensor, scales: Tensor, grid: Grid) -> Tensor:
+    """Round one column at a time, and let the later ones make up for its error (Frantar et al., 2023).
+
+    H = R Rᵀ with R upper triangular. Column j is then best rounded from W_j + Σ_{i<j} (W_i - Q_i) R_ij / R_jj, which is
+    the paper's update with no need for H's inverse. W and scales come transposed, so that a column is contiguous.
+    """
+    feedback, codes, errors = R / R.diagonal(), W.clone(), torch.empty_like(W)
+    for start in range(0, len(W), BLOCK):
+        block = slice(start, start + BLOCK)
+        pending = codes[block].addmm_(feedback[:start, block].T, errors[:start])
+        inner = feedback[block, block].triu(1)
+        for code, weight, scale, error, share in zip(
+            pending, W[block], scales[block], errors[block], inner, strict=True
+        ):
+            torch.addcmul(weight, grid.round_(code.div_(scale)), scale, value=-1, out=error)
+            pending.addr_(share, error)
+    return codes
+
+
+def polish(W: Tensor, H: Tensor, codes: Tensor, scales: Tensor, grid: Grid) -> Tensor:
+    """Choose each code again, now that all the others are known. Transposed, as in `gptq`."""
+    pull, errors = H / H.diagonal()[:, None], (W - codes * scales).contiguous()
+    for start in range(0, len(W), BLOCK):
+        block = slice(start, start + BLOCK)
+        wishes = pull[block] @ errors
+        for code, scale, error, wish, share in zip(
+            codes[block], scales[block], errors[block], wishes, pull[block, block].T, strict=True
+        ):
+            change = grid.round_(torch.addcdiv(code, wish, scale)).sub_(code)
+            code += change
+            error -= change.mul_(scale)
+            wishes.addr_(share, change, alpha=-1)
+    return codes
+
+
+def refit_scales(W: Tensor, H: Tensor, codes: Tensor, scales: Tensor, grid: Grid) -> Tensor:
+    """Choose each group's scale again by least squares, now that its codes are known."""
+    scales, errors, width = scales.clone(), W - dequantize(codes, scales), W.shape[1] // scales.shape[1]
+    for index, scale in enumerate(scales.T):
+        group = slice(index * width, (index + 1) * width)
+        own = codes[:, group]
+        slope, curvature = (errors @ H[:, group] * own).sum(1), (own @ H[group, group] * own).sum(1)
+        change = grid.storable(scale + slope / curvature.clamp(min=1e-30)) - scale
+        scale += change
+        errors[:, group] -= own * change[:, None]
+    return scales
+
+
+def quantize(
+    W: Tensor, H: Tensor, grid: Grid, dampening: float, search: str = "imatrix_mse", sweeps: int = 0
+) -> tuple[Tensor, Tensor]:
+    """Codes and scales for W. A row on which plain rounding does better keeps that."""
+    H = damped(H, dampening)
+    order = rounding_order(H)
+    restore = order.argsort()
+    backwards = order.flip(0)
+    R = torch.linalg.cholesky(H[backwards][:, backwards]).flip(0, 1)
+    cost = R.diagonal().square()[restore] if search == "imatrix_mse" else torch.ones_like(H[0])
+    scales = choose_scales(W, cost, grid, CLIPS[:1] if search == "minmax" or grid.bits == 8 else CLIPS)
+    width = W.shape[1] // scales.shape[1]
+    codes = gptq(W.T[order].contiguous(), R, scales.T[order // width].contiguous(), grid)[restore].T.contiguous()
+    for _ in range(sweeps):
+        scales = refit_scales(W, H, codes, scales, grid)
+        codes = polish(W.T, H, codes.T.contiguous(), scales.T.repeat_interleave(width, 0), grid).T.contiguous()
+
+    plain_scales = grid.storable(grid.covering_scales(W.view(*scales.shape, width)))
+    plain_codes = grid.round_(W.view(*scales.shape, width) / plain_scales).flatten(1)
+    keep = (loss(W, codes, scales, H) <= loss(W, plain_codes, plain_scales[..., 0], H))[:, None]
+    return torch.where(keep, codes, plain_codes), torch.where(keep, scales, plain_scales[..., 0])
+
+
+def loss(W: Tensor, codes: Tensor, scales: Tensor, H: Tensor) -> Tensor:
+    """Each row's squared error in the output."""
+    error = W - dequantize(codes, scales)
+    return (error @ H * error).sum(1)

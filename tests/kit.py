@@ -1,0 +1,102 @@
+"""What several test modules share: tiny models of real architectures, and ways to call the kit."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from shrinklab.core import kit, texts
+
+ROOT = kit.ROOT
+SHARED = ROOT.parent / "shared" / "data"
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="public data sets are not beside this checkout")
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+EXTRAS = {
+    "granite": {
+        "residual_multiplier": 0.22,
+        "embedding_multiplier": 1.5,
+        "logits_scaling": 2.0,
+        "attention_multiplier": 0.1,
+    },
+    "mistral": {"sliding_window": 24},
+    "qwen2": {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1},
+    "mixtral": {"num_local_experts": 2},
+}
+
+
+def make_tokenizer():
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    raw = tokenizers.ByteLevelBPETokenizer()
+    corpus = map(texts.as_text, texts.read_rows(str(kit.BUNDLED / "calibration.jsonl"), "train"))
+    raw.train_from_iterator(corpus, vocab_size=640, special_tokens=["<s>", "</s>"], show_progress=False)
+    raw.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=raw._tokenizer, bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
+    )
+
+
+def make_model(folder, model_type="llama", dtype="bfloat16", shard="1GB", **changes):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    shape = {
+        "hidden_size": 64,
+        "intermediate_size": 192,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "head_dim": 16,
+    }
+    shape |= {"num_key_value_heads": 2, "vocab_size": 768, "max_position_embeddings": 1024, "initializer_range": 0.08}
+    shape |= {"tie_word_embeddings": True, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(model_type, **shape | EXTRAS.get(model_type, {}) | changes)
+    )
+    for name, parameter in model.named_parameters():
+        if "norm" in name or name.endswith("bias"):  # as initialised, these would hide mistakes
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard)
+    make_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def damage(folder, part="down_proj.weight_scale"):
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    changed = {name: tensor * 4 if part in name else tensor.clone() for name, tensor in tensors.items()}
+    save_file(changed, folder / "model.safetensors", {"format": "pt"})
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def flags(**settings):
+    return [str(word) for name, value in settings.items() for word in ("-p", name, value)]
+
+
+def command(*words, env=None, cwd=None, check=True):
+    result = subprocess.run(
+        [sys.executable, "-m", "shrinklab", *map(str, words)],
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        cwd=cwd,
+    )
+    assert not check or result.returncode == 0, result.stderr[-3000:]
+    return result
+
+
+def attach(monkeypatch, connection):
+    for name, value in connection.variables().items():
+        monkeypatch.setenv(name, value)

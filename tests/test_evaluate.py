@@ -1,0 +1,156 @@
+import inspect
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import kit
+import pytest
+import torch
+from lm_eval.api.instance import Instance
+from lm_eval.models.huggingface import HFLM
+from test_quantize import divergence
+
+from shrinklab.core import models
+from shrinklab.core.errors import LabError, VerdictFailed
+from shrinklab.core.settings import Settings
+from shrinklab.core.workspace import Workspace
+from shrinklab.evaluation import scorer, tasks, verdict
+from shrinklab.lesson import plots, report
+from shrinklab.stages.download import download
+from shrinklab.stages.evaluate import evaluate
+from shrinklab.stages.quantize import quantize
+
+
+@pytest.mark.parametrize("layout", ["llama", "granite", "gemma2"])
+def test_closeness_equals_the_plain_computation(settings, tiny, layout):
+    settings = settings.replace(model_id=tiny(layout), quantization_type="int4", method="rtn", eval_tasks="none")
+    expected = divergence(settings, quantize(settings))
+    assert evaluate(settings)["closeness"]["kl"] == pytest.approx(expected, rel=0.03)  # it skips each row's last token
+
+
+def test_the_base_is_computed_once(evaluated):
+    other = evaluated.replace(quantization_type="fp8", method="rtn")
+    quantize(other)
+    record = evaluate(other)
+    assert record["base_reused"] and "one BOS" in record["bos"]
+    assert not evaluate(other.replace(eval_limit=5))["base_reused"]
+
+
+@pytest.mark.parametrize("part", ["down_proj.weight_scale", "embed_tokens"])
+def test_a_damaged_model_fails(evaluated, part):
+    kit.damage(Workspace(evaluated.workspace).model(evaluated.output_path), part)
+    with pytest.raises(VerdictFailed, match="kl is .* max_kl"):
+        verdict.require_pass(evaluate(evaluated))
+
+
+def test_limits_can_be_set(evaluated):
+    checks = evaluate(evaluated.replace(max_kl=1e-9))["verdict"]["checks"]
+    assert [check["setting"] for check in checks if not check["passed"]] == ["max_kl"]
+
+
+def test_old_results_are_not_passed_off_under_new_settings(evaluated, tiny):
+    with pytest.raises(LabError, match="made with method matched"):
+        evaluate(evaluated.replace(method="rtn"))
+    with pytest.raises(LabError, match="made with model_id"):
+        evaluate(evaluated.replace(model_id=tiny("qwen2")))
+    with pytest.raises(LabError, match="notebook 03_quantize.*tiny-int8"):
+        evaluate(evaluated.replace(quantization_type="int4"))
+
+
+def test_a_lost_chat_template_is_caught(evaluated):
+    (Workspace(evaluated.workspace).model(evaluated.output_path) / "chat_template.jinja").unlink()
+    with pytest.raises(LabError, match="renders a chat differently"):
+        evaluate(evaluated)
+
+
+def test_the_paired_interval_covers_the_truth():
+    generator, covered = random.Random(0), 0
+    for _ in range(1000):
+        low, high = verdict.paired_interval(generator.choices([-1, 0, 1], [0.08, 0.88, 0.04], k=60))
+        covered += low <= -0.04 <= high
+    assert 930 <= covered <= 990
+
+
+@pytest.mark.parametrize(
+    ("lost", "count", "finding"),
+    [
+        (0, 10, "too few questions to tell"),
+        (1, 10, "too few questions to tell"),
+        (2, 1000, "within the limit"),
+        (30, 200, "worse"),
+    ],
+)
+def test_findings(lost, count, finding):
+    def scored(wrong):
+        metric = {
+            "higher_is_better": True,
+            "by_task": {},
+            "by_question": {str(i): float(i >= wrong) for i in range(count)},
+        }
+        return {"num_fewshot": 0, "metrics": {"acc": metric}}
+
+    assert verdict.compare("t", scored(0), scored(lost), 0.05)[0]["finding"] == finding
+
+
+@pytest.mark.parametrize("layout", ["llama", "granite", "qwen3", "mistral", "gemma2"])
+def test_shared_prefixes_give_lm_evals_own_numbers(tiny, layout):
+    model, tokenizer = models.load_model(tiny(layout)), models.load_tokenizer(tiny(layout))
+    pairs = [
+        (q, a) for q in ("Why?", "What is the capital?", "") for a in (" a", " the river", " no, not at all", " a")
+    ]
+    requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
+    with models.fast_linears():
+        ours = scorer.SharedPrefixLM(model, tokenizer).loglikelihood(requests)
+    theirs = HFLM(model, tokenizer=tokenizer).loglikelihood(requests)
+    torch.testing.assert_close(torch.tensor(ours), torch.tensor(theirs), rtol=1e-4, atol=1e-4)
+
+
+def test_vllm_gets_arguments_that_lm_eval_takes(tmp_path):
+    source = (Path(inspect.getfile(HFLM)).parent / "vllm_causallms.py").read_text()
+    assert all(
+        f"{name}:" in source or name == "gpu_memory_utilization" for name in scorer.vllm_arguments(tmp_path, tmp_path)
+    )
+
+
+@kit.needs_shared
+def test_data_dir_serves_the_standard_tasks(evaluated):
+    record = evaluate(evaluated.replace(data_dir=kit.SHARED, eval_tasks="arc_easy,gsm8k", eval_limit=2, num_fewshot=0))
+    assert [(row["task"], row["questions"]) for row in record["scores"]] == [("arc_easy", 2)] * 2 + [("gsm8k", 2)] * 2
+    with pytest.raises(LabError, match="needs the split 'train'"):
+        tasks.load("arc_easy", evaluated.replace(data_dir=kit.SHARED, num_fewshot=5))
+
+
+def test_missing_task_data_names_the_remedy(settings):
+    with pytest.raises(LabError, match="<data_dir>/gsm8k/"):
+        tasks.load("gsm8k", settings)
+
+
+def test_a_models_words_stay_text_in_the_report(evaluated):
+    workspace = Workspace(evaluated.workspace)
+    record = workspace.require(evaluated.output_path, "evaluate")
+    record["answers"][0]["quantized"] = "<script>alert(1)</script>"
+    workspace.save(evaluated.output_path, "evaluate", record)
+    page = report.html(evaluated, plots.for_report)
+    assert "<script" not in page and "&lt;script" in page and page.count("<img") == 2
+
+
+@pytest.mark.slow
+def test_a_mistyped_task_gets_the_nearest(settings):
+    with pytest.raises(LabError, match="Did you mean 'arc_easy'"):
+        tasks.load("arc_esy", settings)
+
+
+@pytest.mark.slow
+@kit.needs_shared
+@pytest.mark.parametrize(("task", "limit"), [("arc_easy", 50), ("gsm8k", 4)])
+def test_scores_equal_the_lm_eval_commands(tmp_path, task, limit):
+    """GSM8K is slow on a CPU. `python -m benchmarks.evaluating` compares 50 of its questions."""
+    from benchmarks import evaluating
+
+    settings = Settings.of(workspace=tmp_path / "w", model_id=kit.REAL_MODEL, data_dir=kit.SHARED, eval_limit=limit)
+    folder = Path(download(settings)["path"])
+    subprocess.run(
+        [sys.executable, *evaluating.lm_eval_command(folder, task, settings, tmp_path, "float32")], check=True
+    )
+    assert evaluating.score_with_kit(folder, task, settings) == evaluating.read_samples(tmp_path)

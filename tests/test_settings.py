@@ -1,0 +1,126 @@
+import json
+import subprocess
+import sys
+
+import kit
+import pytest
+
+from shrinklab.core import sources
+from shrinklab.core.errors import LabError
+from shrinklab.core.settings import Settings
+from shrinklab.core.workspace import Workspace, replacing
+
+
+def test_profiles_give_the_documented_defaults():
+    workshop, quick = Settings.of(profile="workshop"), Settings.of()
+    assert (workshop.output_path, workshop.num_calibration_samples, workshop.max_seq_length) == (
+        "granite-int8",
+        256,
+        2048,
+    )
+    assert (workshop.tasks, workshop.eval_limit, workshop.num_fewshot) == (["gsm8k"], 250, 5)
+    assert (quick.profile, quick.output_path) == ("quick", "smollm2-int8")
+    assert quick.replace(quantization_type="INT4 ").output_path == "smollm2-int4"
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"quantisation_type": "int4"}, "Did you mean 'quantization_type'"),
+        ({"quantization_type": "in4"}, "Did you mean 'int4'"),
+        ({"profile": "quik"}, "Did you mean 'quick'"),
+        ({"group_size": 100}, "32, 64 or 128"),
+        ({"max_kl": "nan"}, "max_kl cannot be"),
+        ({"eval_limit": True}, "eval_limit cannot be True"),
+        ({"max_seq_length": 10**6}, "32768"),
+        ({"output_path": "rejected"}, "keeps that folder"),
+        ({"node_selector": "no equals sign"}, "key=value"),
+        ({"pip_index_url": "ftp://example.com"}, "pip_index_url"),
+        *(
+            ({name: bad}, "letters, digits")
+            for name in ("output_path", "s3_prefix")
+            for bad in ("../x", "a b", "<b>", "..")
+        ),
+    ],
+)
+def test_bad_settings_are_refused_with_a_remedy(given, message):
+    with pytest.raises(LabError, match=message):
+        Settings.of(**given)
+
+
+def test_a_password_in_a_refused_address_is_not_repeated():
+    with pytest.raises(LabError) as refusal:
+        Settings.of(pip_index_url="https://user:hunter2@example.com/simple")
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_parameters_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
+    (tmp_path / "s.yaml").write_text("seed: 1\neval_limit: 1\nport: 1\n")
+    monkeypatch.setenv("SHRINKLAB_EVAL_LIMIT", "2")
+    monkeypatch.setenv("SHRINKLAB_PORT", "2")
+    settings = sources.load({"port": "3"}, tmp_path / "s.yaml")
+    assert (settings.seed, settings.eval_limit, settings.port) == (1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"output_path: '010'\ndampening_frac: 0.01\neval_tasks: a,b\n",
+        b"\xef\xbb\xbf---\r\n# mine\r\nOutput-Path: 010\r\n\r\ndampening_frac: 1e-2\r\neval_tasks: [a, b]\r\nseed:\r\n",
+        '{"output_path": "010", "dampening_frac": ".01", "eval_tasks": "a; b"}'.encode("utf-16"),
+    ],
+)
+def test_settings_files_as_people_write_them(tmp_path, content):
+    (tmp_path / "s.yaml").write_bytes(content)
+    assert sources.load({}, tmp_path / "s.yaml").given() == {
+        "output_path": "010",
+        "dampening_frac": 0.01,
+        "eval_tasks": "a,b",
+    }
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("seed: 1\nSeed: 2", "again on line 2"),
+        ("seed = 1", "name: value"),
+        ("seed: {a: 1}", "nothing nested"),
+        ("a: [", "not valid YAML"),
+    ],
+)
+def test_ambiguous_settings_files_are_refused(tmp_path, content, message):
+    (tmp_path / "s.yaml").write_text(content)
+    with pytest.raises(LabError, match=message):
+        sources.load({}, tmp_path / "s.yaml")
+
+
+def test_the_home_folder_and_other_peoples_folders_are_not_workspaces(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "users" / "home"))
+    for path in ("~", "~/..", "/"):
+        with pytest.raises(LabError, match="home folder"):
+            Workspace(Settings.of(workspace=path).workspace)
+    (tmp_path / "project" / "logs").mkdir(parents=True)
+    with pytest.raises(LabError, match="its own 'logs'"):
+        Workspace(tmp_path / "project")
+
+
+def test_a_failed_replacement_keeps_the_old_folder(tmp_path):
+    with replacing(tmp_path / "model") as fresh:
+        (fresh / "old").touch()
+    with pytest.raises(RuntimeError), replacing(tmp_path / "model") as fresh:
+        (fresh / "new").touch()
+        raise RuntimeError
+    assert [path.name for path in tmp_path.rglob("*")] == ["model", "old"]
+
+
+def test_help_loads_no_heavy_library():
+    code = "import sys; from shrinklab.cli import parser; parser().format_help(); print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"pydantic", "torch", "boto3", "yaml"} & set(loaded)
+
+
+def test_json_is_alone_on_standard_output_and_errors_are_one_line(settings):
+    result = kit.command("download", "--json", *kit.flags(**settings.given()))
+    assert json.loads(result.stdout)["model_type"] == "llama"
+    refused = kit.command("quantize", "-p", "metod", "rtn", check=False)
+    assert (refused.returncode, refused.stdout, refused.stderr.count("\n")) == (1, "", 1)
