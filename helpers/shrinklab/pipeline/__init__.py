@@ -1,0 +1,1 @@
+"""The Kubeflow pipeline: its steps, wiring, and the ways to run it."""

@@ -1,0 +1,1 @@
+"""What runs inside pods: one module a step, each a thin door to its stage."""
