@@ -1,0 +1,1 @@
+"""Load tests: the prompts, the Locust master that sends them, and the figures derived from its records."""

@@ -1,0 +1,1 @@
+"""Serving a model: on KServe, or on this machine."""

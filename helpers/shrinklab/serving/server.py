@@ -1,0 +1,82 @@
+"""A running model server, wherever it is, and a client for its OpenAI API."""
+
+import json
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import requests
+
+from shrinklab.cluster.api import ACCOUNT
+from shrinklab.core.errors import LabError, first_line
+from shrinklab.core.workspace import Record
+
+
+@dataclass
+class Server:
+    """One that this process started stops with `stop`, at the end of a `with` block, or when this process dies."""
+
+    url: str
+    model: str
+    engine: str
+    token: str = field(default="", repr=False)
+    process: subprocess.Popen[bytes] | None = field(default=None, repr=False)
+    cleanup: ExitStack = field(default_factory=ExitStack, repr=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        self.cleanup.close()
+
+    def wait(self) -> None:
+        if self.process and self.process.wait():
+            raise LabError(f"The server stopped with status {self.process.returncode}. Its log is in the workspace.")
+
+    def record(self) -> Record:
+        return {"url": self.url, "model": self.model, "engine": self.engine}
+
+    @property
+    def ca_bundle(self) -> str | bool:
+        """OpenShift signs the certificates of a cluster's services with a CA of its own."""
+        internal = str(urlsplit(self.url).hostname).removesuffix(".cluster.local").endswith(".svc")
+        return str(ACCOUNT / "service-ca.crt") if internal and (ACCOUNT / "service-ca.crt").exists() else True
+
+    def request(self, path: str, body: Any = None) -> requests.Response:
+        try:
+            response = requests.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                json=body,
+                headers={"Authorization": f"Bearer {self.token}"} if self.token else {},
+                verify=self.ca_bundle,
+                stream=True,
+                timeout=(10, 300),
+            )
+        except requests.RequestException as error:
+            raise LabError(f"Cannot reach {self.url} ({first_line(error)}). Is its server running?") from None
+        if not response.ok:
+            raise LabError(f"{self.url}{path} answers HTTP {response.status_code}: {response.text[:300]}")
+        return response
+
+    def events(self, messages: list[dict[str, str]], max_tokens: int = 128) -> Iterator[Record]:
+        body = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0, "stream": True}
+        with self.request("/v1/chat/completions", body | {"stream_options": {"include_usage": True}}) as response:
+            for line in response.iter_lines(chunk_size=None):
+                if line == b"data: [DONE]":
+                    return
+                if line.startswith(b"data:"):
+                    if "error" in (event := json.loads(line[5:])):
+                        raise LabError(f"The server gave up: {event['error']}")
+                    yield event
+        raise LabError("The answer was cut off. See whether the server is still running.")
+
+    def chat(self, messages: list[dict[str, str]], max_tokens: int = 128) -> Iterator[str]:
+        for event in self.events(messages, max_tokens):
+            yield from filter(None, (choice["delta"].get("content") for choice in event["choices"]))
