@@ -1,0 +1,1 @@
+"""Searching for a recipe: one definition, run by Optuna or by Katib."""

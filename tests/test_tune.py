@@ -1,0 +1,198 @@
+import json
+import os
+import re
+import runpy
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import kit
+import pod_environment
+import pytest
+import schemas
+import servers
+from kubeflow_katib_api.models import V1beta1Experiment
+
+from shrinklab.core import sources
+from shrinklab.core.errors import LabError
+from shrinklab.core.kit import MATERIALS
+from shrinklab.lesson import plots_results
+from shrinklab.pipeline import bundle, definition
+from shrinklab.stages import tune as stage
+from shrinklab.stages.download import download
+from shrinklab.stages.quantize import quantize
+from shrinklab.tuning import with_katib, with_optuna
+from shrinklab.tuning.search import Range, Search, finished, pareto_front, recipe_search
+
+KATIB_PATTERNS = (r"([\w|-]+)\s*=\s*([+-]?\d*(\.\d+)?([Ee][+-]?\d+)?)", r"([\w|-]+)\s*=\s*((-?\d+)(\.\d+)?)")
+POINT = {
+    "method": "gptq",
+    "dampening_frac": "0.0123",
+    "observer": "mse",
+    "num_calibration_samples": "16",
+    "group_size": "32",
+}
+
+
+@pytest.fixture
+def int4(settings):
+    return settings.replace(quantization_type="int4", max_trials=3)
+
+
+def test_the_space_holds_only_sizes_within_the_budget(int4):
+    base = download(int4)
+    assert recipe_search(int4, base).space["group_size"] == ["64", "32"]
+    assert recipe_search(
+        int4.replace(max_size_ratio=1.001 * base["predicted_bytes"]["int4"] / base["bytes"]), base
+    ).space["group_size"] == ["64"]
+    with pytest.raises(LabError, match="Raise max_size_ratio"):
+        recipe_search(int4.replace(max_size_ratio=0.1), base)
+
+
+def test_hopeless_trials_are_pruned_and_failures_shown(tmp_path):
+    search, ran = (
+        Search({"kind": ["good", "bad", "broken"], "x": Range(1, 1.1)}, "kl", "minimize", (), "random", 8, 1, 5),
+        [],
+    )
+
+    def measure(point):
+        ran.append(point["kind"])
+        return {"kl": point["x"] / (point["kind"] != "broken")}
+
+    trials = with_optuna.run(
+        search,
+        tmp_path / "s.db",
+        {"kind": "good", "x": 1},
+        lambda p: {"kl": 9 if p["kind"] == "bad" else 1},
+        measure,
+        len,
+    )
+    assert {(t["parameters"]["kind"], t["state"]) for t in trials} == {
+        ("good", "complete"),
+        ("bad", "pruned"),
+        ("broken", "failed"),
+    }
+    assert (
+        len(ran) == 8 and "bad" not in ran and all("division" in t["error"] for t in trials if t["state"] == "failed")
+    )
+
+
+def test_the_winner_is_a_settings_file_for_notebook_03_and_the_pipeline(int4):
+    record = stage.tune(int4)
+    assert len(finished(record["trials"])) == 3 and record["trials"][0]["parameters"]["method"] == "matched"
+    winner = sources.load({"workspace": int4.workspace}, int4.workspace / "records" / "tiny-int4" / "winner.yaml")
+    assert quantize(winner)["plan"]["method"] == record["winner"]["method"] == definition.arguments(winner)["method"]
+    assert all(draw(record)._repr_png_() for draw in (plots_results.parallel_coordinates, plots_results.trade_offs))
+    assert stage.tune(int4.replace(max_trials=1))["trials"] == record["trials"]
+
+
+def test_a_winner_that_is_the_default_is_called_no_better(int4):
+    assert stage.tune(int4.replace(max_trials=1))["finding"].startswith("No better than the default")
+
+
+def test_the_pareto_front():
+    trials = [{"state": "complete", "metrics": {"mb": mb, "kl": kl}} for mb, kl in ((2, 3), (1, 5), (3, 4), (1, 6))]
+    assert pareto_front([*trials, {"state": "failed", "metrics": {}}], "mb") == [trials[1], trials[0]]
+
+
+@pytest.mark.slow
+def test_a_search_resumes_after_a_kill(int4):
+    command = [sys.executable, "-m", "shrinklab", "tune", *kit.flags(**int4.replace(max_trials=50).given())]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        first = next(line for line in process.stderr if line.startswith("Trial 0"))
+        time.sleep(0.1)
+        process.send_signal(signal.SIGKILL)
+    trials = stage.tune(int4.replace(max_trials=4))["trials"]
+    assert f"{trials[0]['metrics']['kl']:.4f}" in first and len(finished(trials)) >= 4
+
+
+@pytest.mark.slow
+def test_the_trial_command_runs_as_katib_would_run_it(int4, tmp_path):
+    template = stage.experiment(int4.replace(image="example.com/kit"), recipe_search(int4, download(int4)), "e")[
+        "spec"
+    ]["trialTemplate"]
+    text = json.dumps(template["trialSpec"])
+    for parameter in template["trialParameters"]:
+        text = text.replace(f"${{trialParameters.{parameter['name']}}}", POINT[parameter["reference"]])
+    (container,) = json.loads(text)["spec"]["template"]["spec"]["containers"]
+    env = {item["name"]: item["value"] for item in container["env"]}
+    assert len(env["LAB_CODE"]) < 100 * 1024  # Linux refuses a variable of 128 KiB
+    python = pod_environment.make(tmp_path / "pod", bundle.pins("trial"))
+    shell, flag, *words = container["command"]
+    line = " ".join([*words, f"1>{tmp_path}/metrics.log 2>&1"])
+    subprocess.run(
+        [shell, flag, line], env=env | {"PATH": f"{python.parent}:{os.defpath}", "TMPDIR": str(tmp_path)}, check=True
+    )
+    for pattern in KATIB_PATTERNS:
+        found = [
+            (name, float(value)) for name, value, *_ in re.findall(pattern, (tmp_path / "metrics.log").read_text())
+        ]
+        assert [name for name, _ in found] == ["kl", "mb", "seconds"] and 0 < found[0][1] < 0.05
+
+
+def test_experiments_survive_katibs_typed_models(int4):
+    search, side_lab = (
+        recipe_search(int4, download(int4)),
+        runpy.run_path(str(MATERIALS / "09" / "xgboost_experiments.py"))["experiments"](),
+    )
+    recipes = [stage.experiment(int4.replace(accelerator_count=count), search, "e") for count in (0, 1)]
+    pods = []
+    for manifest in (*recipes, *side_lab.values()):
+        assert V1beta1Experiment.from_dict(manifest).to_dict() == manifest
+        schemas.check_manifest(job := manifest["spec"]["trialTemplate"]["trialSpec"])
+        pods.append(job["spec"]["template"])
+    assert [pod["spec"]["containers"][0]["resources"].get("limits") for pod in pods] == [
+        None,
+        {"nvidia.com/gpu": "1"},
+        None,
+        {"xilinx/aws-vu9p-f1": "1"},
+    ]
+    assert (
+        pods[3]["metadata"]["labels"]["inaccel/fpga"] == "enabled"
+        and "bitstream install" in pods[3]["metadata"]["annotations"]["inaccel/cli"]
+    )
+    assert set(pods[3]["spec"]["containers"][0]["args"]) - set(pods[2]["spec"]["containers"][0]["args"]) == {
+        "--tree-method=fpga_exact"
+    }
+
+
+def test_create_follow_read_back_and_delete(int4, cluster, monkeypatch):
+    monkeypatch.setattr(with_katib, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(stage, "require_remote", lambda settings: None)
+    settings = int4.replace(namespace=cluster.namespace)
+    with pytest.raises(LabError, match="kubectl label namespace"):
+        stage.tune(settings)
+    servers.send(
+        cluster,
+        "PATCH",
+        f"/api/v1/namespaces/{cluster.namespace}",
+        {"metadata": {"labels": {with_katib.LABEL: "enabled"}}},
+    )
+
+    def controller():
+        while not (found := cluster.find("experiments")):
+            time.sleep(0.02)
+        name = found[0]["metadata"]["name"]
+        for index, (state, kl) in enumerate(
+            (("Succeeded", "0.02"), ("Failed", "unavailable"), ("MetricsUnavailable", "unavailable"))
+        ):
+            status = {"conditions": [{"type": "Running", "status": "False"}, {"type": state, "status": "True"}]}
+            status["observation"] = {"metrics": [{"name": metric, "latest": kl} for metric in ("kl", "mb", "seconds")]}
+            spec = {"parameterAssignments": [{"name": key, "value": value} for key, value in POINT.items()]}
+            servers.plant(
+                cluster, "Trial", f"t{index}", {"katib.kubeflow.org/experiment": name}, spec=spec, status=status
+            )
+        servers.set_status(cluster, "experiments", name, {"conditions": [{"type": "Succeeded", "status": "True"}]})
+
+    threading.Thread(target=controller, daemon=True).start()
+    record = stage.tune(settings)
+    assert record["runner"] == "katib" and [trial["state"] for trial in record["trials"]] == [
+        "complete",
+        "failed",
+        "failed",
+    ]
+    assert record["winner"]["dampening_frac"] == 0.0123 and not cluster.find("experiments")
+    assert plots_results.parallel_coordinates(record)._repr_png_()
+    assert plots_results.experiments({"a": record["trials"], "b": record["trials"][1:]}, "kl", "minimize")._repr_png_()
