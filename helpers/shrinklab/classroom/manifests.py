@@ -1,0 +1,225 @@
+"""A class's MinIO, and each attendee's project. These carry a label of their own, so `reset` leaves them alone."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from shrinklab.classroom.roster import Attendee
+from shrinklab.cluster import api
+from shrinklab.core.placement import Placement
+from shrinklab.core.settings import Settings
+from shrinklab.core.workspace import Record
+from shrinklab.serving.kserve import DASHBOARD
+from shrinklab.storage.connection import DEFAULT_BUCKET, Connection, join
+
+SHARED = "shrinklab-class"
+ADMIN = "instructor.admin"  # no project can have this name
+HOST = f"minio.{SHARED}.svc.cluster.local:9000"
+SHELF_BUCKET = "prefetched"
+MINIO_IMAGE = "quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z"
+WORKBENCH_IMAGE = "image-registry.openshift-image-registry.svc:5000/redhat-ods-applications/minimal-gpu:2025.1"
+HOME = "/opt/app-root/src"
+
+
+def _object(
+    kind: str, name: str, namespace: str, labels: Mapping[str, str] = {}, notes: Mapping[str, str] = {}, **fields: Any
+) -> Record:
+    made = api.manifest(kind, name, notes=notes, **fields)
+    made["metadata"]["labels"] = {"app.kubernetes.io/part-of": SHARED, **labels}
+    made["metadata"] |= {"namespace": namespace} if namespace else {}
+    return made
+
+
+def _volume(name: str, namespace: str, gb: int) -> Record:
+    spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": f"{gb}Gi"}}}
+    return _object("PersistentVolumeClaim", name, namespace, DASHBOARD, spec=spec)
+
+
+def _policy(attendee: Attendee) -> Record:
+    """An attendee's keys reach their own prefix, and can read what was prefetched."""
+    bucket, shelf = f"arn:aws:s3:::{attendee.bucket or DEFAULT_BUCKET}", f"arn:aws:s3:::{SHELF_BUCKET}"
+    own = join(attendee.prefix, "*")
+    statements = [
+        {
+            "Action": [
+                "s3:GetObject",
+                "s3:PutObject",
+                "s3:DeleteObject",
+                "s3:AbortMultipartUpload",
+                "s3:ListMultipartUploadParts",
+            ],
+            "Resource": [f"{bucket}/{own}"],
+        },
+        {"Action": ["s3:ListBucket", "s3:ListBucketMultipartUploads", "s3:GetBucketLocation"], "Resource": [bucket]},
+        {"Action": ["s3:GetObject", "s3:ListBucket"], "Resource": [shelf, f"{shelf}/*"]},
+    ]
+    return {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **statement} for statement in statements]}
+
+
+def setup_script(attendees: list[Attendee], keys: dict[str, str]) -> str:
+    """For MinIO's client, with the alias `class`. It can be run again."""
+    buckets = sorted({SHELF_BUCKET, *(attendee.bucket or DEFAULT_BUCKET for attendee in attendees)})
+    lines = ["set -e", 'cd "$(mktemp -d)"', *(f"mc mb --ignore-existing class/{bucket}" for bucket in buckets)]
+    for attendee in attendees:
+        user = f"key-{attendee.namespace}"
+        lines += [
+            f"echo {shlex.quote(json.dumps(_policy(attendee)))} > policy.json",
+            f"mc admin user add class {user} {keys[attendee.namespace]}",
+            f"mc admin policy create class {user} policy.json",
+            f"mc admin policy attach class {user} --user {user}",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def storage(attendees: list[Attendee], keys: dict[str, str], gb: int) -> list[Record]:
+    labels = {"app": "minio"}
+    root = {
+        "MINIO_ROOT_USER": ADMIN,
+        "MINIO_ROOT_PASSWORD": keys[ADMIN],
+        "MC_HOST_class": f"http://{ADMIN}:{keys[ADMIN]}@{HOST}",
+    }
+    common = {
+        "image": MINIO_IMAGE,
+        "envFrom": [{"secretRef": {"name": "minio-root"}}],
+        "env": [{"name": "MC_CONFIG_DIR", "value": "/tmp/mc"}],
+    }
+    server = {
+        "containers": [
+            {
+                "name": "minio",
+                **common,
+                "args": ["server", "/data"],
+                "volumeMounts": [{"name": "data", "mountPath": "/data"}],
+            }
+        ],
+        "volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": "minio"}}],
+    }
+    setup = {
+        "restartPolicy": "OnFailure",
+        "containers": [
+            {
+                "name": "mc",
+                **common,
+                "command": ["sh", "/setup/setup.sh"],
+                "volumeMounts": [{"name": "setup", "mountPath": "/setup"}],
+            }
+        ],
+        "volumes": [{"name": "setup", "secret": {"secretName": "minio-setup"}}],
+    }
+    deployment = {
+        "selector": {"matchLabels": labels},
+        "strategy": {"type": "Recreate"},
+        "template": {"metadata": {"labels": labels}, "spec": server},
+    }
+    return [
+        _object("Namespace", SHARED, "", DASHBOARD),
+        _object("Secret", "minio-root", SHARED, stringData=root),
+        _object("Secret", "minio-setup", SHARED, stringData={"setup.sh": setup_script(attendees, keys)}),
+        _connection("minio-models", SHARED, Connection(f"http://{HOST}", DEFAULT_BUCKET, ADMIN, keys[ADMIN])),
+        _volume("minio", SHARED, gb),
+        _object("Deployment", "minio", SHARED, spec=deployment),
+        _object("Service", "minio", SHARED, spec={"selector": labels, "ports": [{"name": "s3", "port": 9000}]}),
+        _object(
+            "Job",
+            "minio-setup",
+            SHARED,
+            spec={"backoffLimit": 20, "ttlSecondsAfterFinished": 600, "template": {"spec": setup}},
+        ),
+    ]
+
+
+def _connection(name: str, namespace: str, connection: Connection) -> Record:
+    notes = {
+        "opendatahub.io/connection-type": "s3",
+        "opendatahub.io/connection-type-ref": "s3",
+        "openshift.io/display-name": name,
+    }
+    values = connection.variables() | {"AWS_DEFAULT_REGION": "us-east-1"}
+    return _object("Secret", name, namespace, DASHBOARD | {"opendatahub.io/managed": "true"}, notes, stringData=values)
+
+
+def lab(attendee: Attendee, key: str, settings: Settings, gb: int) -> list[Record]:
+    """The attendee's name is taken to be their user name on the cluster."""
+    namespace, bucket, secret = (
+        attendee.namespace,
+        attendee.bucket or DEFAULT_BUCKET,
+        api.secret_names(settings.secret_name)[0],
+    )
+    placement = Placement.of(settings)
+    quota = {f"requests.{resource}": str(2 * int(count)) for resource, count in placement.limits.items()} | {
+        "persistentvolumeclaims": "6"
+    }
+    credentials = {"secretName": secret, "accessKey": "AWS_ACCESS_KEY_ID", "secretKey": "AWS_SECRET_ACCESS_KEY"}
+    store = {
+        "host": HOST,
+        "scheme": "http",
+        "bucket": bucket,
+        "basePath": join(attendee.prefix, "pipelines"),
+        "region": "us-east-1",
+    }
+    variables = {
+        "SHRINKLAB_S3_PREFIX": attendee.prefix,
+        "SHRINKLAB_PREFETCHED": f"s3://{SHELF_BUCKET}",
+        "NOTEBOOK_ARGS": f"--ServerApp.port=8888 --ServerApp.token='' --ServerApp.password='' "
+        f"--ServerApp.base_url=/notebook/{namespace}/workbench",
+    }
+    container = {
+        "name": "workbench",
+        "image": WORKBENCH_IMAGE,
+        "workingDir": HOME,
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "envFrom": [{"secretRef": {"name": secret}}],
+        "ports": [{"name": "notebook-port", "containerPort": 8888}],
+        "resources": {
+            "requests": {"cpu": "2", "memory": "16Gi"},
+            "limits": {"cpu": "4", "memory": "24Gi", **placement.limits},
+        },
+        "volumeMounts": [{"name": "home", "mountPath": HOME}],
+    }
+    pod = {
+        "containers": [container],
+        "volumes": [{"name": "home", "persistentVolumeClaim": {"claimName": "workbench"}}],
+        **placement.pod_fields(),
+    }
+    # The first is the login proxy's switch in OpenShift AI 2, and the second in 3. The third starts it stopped.
+    notes = {
+        "notebooks.opendatahub.io/inject-oauth": "true",
+        "notebooks.opendatahub.io/inject-auth": "true",
+        "kubeflow-resource-stopped": "2025-01-01T00:00:00Z",
+    }
+    subjects = [
+        {"kind": "User", "name": attendee.name},
+        {"kind": "ServiceAccount", "name": "workbench", "namespace": namespace},
+    ]
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "admin"}
+    return [
+        _object(
+            "Namespace",
+            namespace,
+            "",
+            DASHBOARD | {"modelmesh-enabled": "false"},
+            {"openshift.io/display-name": attendee.name},
+        ),
+        _object("RoleBinding", "attendee", namespace, roleRef=role, subjects=subjects),
+        _object("ResourceQuota", "lab", namespace, spec={"hard": quota}),
+        _connection(secret, namespace, Connection(f"http://{HOST}", bucket, f"key-{namespace}", key)),
+        _object(
+            "DataSciencePipelinesApplication",
+            "dspa",
+            namespace,
+            spec={
+                "dspVersion": "v2",
+                "objectStorage": {"externalStorage": store | {"s3CredentialsSecret": credentials}},
+            },
+        ),
+        _volume("workbench", namespace, gb),
+        _object(
+            "Notebook",
+            "workbench",
+            namespace,
+            DASHBOARD | {"app": "workbench"},
+            notes,
+            spec={"template": {"spec": pod}},
+        ),
+    ]
