@@ -1,0 +1,1 @@
+"""The kit beside its peers. Run each module with nothing else running."""

@@ -1,0 +1,159 @@
+"""Quantize one model with the kit and with its peers, on the same rows, and judge each checkpoint from disk."""
+
+import json
+import shutil
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig
+
+from benchmarks import common
+from shrinklab.core import checkpoint, kit, models, texts, tokens
+from shrinklab.core.progress import quiet
+from shrinklab.core.settings import BUNDLED_TASK, Settings
+from shrinklab.core.workspace import Record, Workspace, fingerprint, write_json, write_text
+from shrinklab.evaluation import tasks
+from shrinklab.evaluation.subject import Subject
+from shrinklab.stages.download import download
+
+
+def _stock(scheme: str, recipe: str, dtype: str = "float32") -> Record:
+    return {"runner": "stock", "type": scheme, "recipe": recipe, "dtype": dtype}
+
+
+def _ours(scheme: str, effort: str = "normal", **more: Any) -> Record:
+    return {"runner": "ours", "type": scheme, "effort": effort, **more}
+
+
+CONTENDERS = {
+    "int4-matched": _ours("int4"),
+    "int4-matched-high": _ours("int4", "high"),
+    "int4-matched-avx2": _ours("int4", env=common.AVX2_ONLY),
+    "int4-published": _stock("int4", "gptq", "bfloat16"),
+    "int4-fast-stock": _stock("int4", "gptq"),
+    "int4-rtn": _stock("int4", "rtn", "bfloat16"),
+    "int4-awq": _stock("int4", "awq"),
+    "int4-autoround": _stock("int4", "autoround"),
+    "int4-gptaq": {"runner": "gptaq", "type": "int4"},
+    "int8-matched": _ours("int8"),
+    "int8-fast-stock": _stock("int8", "smooth"),
+    "fp8-matched": _ours("fp8"),
+    "fp8-rtn": _stock("fp8", "rtn", "bfloat16"),
+}
+SLOW = ("int4-awq", "int4-autoround", "int4-gptaq", "int4-matched-avx2")
+
+
+def corpora(name: str, data: Path) -> tuple[str, str, str]:
+    """Calibration text, other text of the same kind, and text of another kind."""
+
+    def joined(rows: list[Record]) -> str:
+        return "\n\n".join(map(texts.as_text, rows))
+
+    if name == "bundled":
+        calibration, heldout = (
+            joined(texts.read_rows(str(kit.BUNDLED / f"{n}.jsonl"), "")) for n in ("calibration", "heldout")
+        )
+        return calibration, heldout, " ".join(row["question"] for row in texts.read_table(kit.BUNDLED / "quiz.jsonl"))
+    if name == "wiki":
+        same = (data / "wikitext-2-raw" / "wiki.test.raw").read_text(encoding="utf-8")
+        other = [f"{row['question']}\n{row['answer']}" for row in texts.read_table(data / "gsm8k" / "test.jsonl")]
+    else:
+        same = joined(texts.read_rows(str(data / "oasst1" / "conversations.jsonl"), ""))
+        articles = json.loads((data / "xquad" / "xquad.en.json").read_bytes())["data"]
+        other = [paragraph["context"] for article in articles for paragraph in article["paragraphs"]]
+    return same[len(same) // 4 :], same[: len(same) // 4], "\n\n".join(other)
+
+
+def spread(tokenizer: Any, text: str, count: int, length: int) -> list[list[int]]:
+    """Rows of full length, evenly spaced through the text."""
+    ids = tokenizer(text, verbose=False).input_ids
+    gap = max(length, len(ids) // count)
+    return [ids[start : start + length] for start in range(0, len(ids) - length + 1, gap)][:count]
+
+
+def run(options: Namespace) -> list[Record]:
+    out = options.out.resolve()
+    settings = Settings.of(profile="quick", workspace=out, model_id=options.model, eval_limit=max(1, options.questions))
+    workspace, base = Workspace(out), download(settings)
+    tokenizer = models.load_tokenizer(Path(base["path"]))
+    calibration, near, far = corpora(options.text, options.data)
+    # The kit reads text, so the peers get the rows that the kit makes of that text.
+    passages = tokenizer.batch_decode(spread(tokenizer, calibration, options.rows, options.length + 8))
+    file = write_text(out / "calibration.jsonl", "".join(json.dumps({"text": passage}) + "\n" for passage in passages))
+    settings = settings.replace(
+        calibration_data=file, num_calibration_samples=options.rows, max_seq_length=options.length
+    )
+    rows = tokens.calibration_rows(settings, tokenizer, AutoConfig.from_pretrained(base["path"]))
+    heldout = {"near": spread(tokenizer, near, 8, options.length), "far": spread(tokenizer, far, 4, options.length)}
+    task = BUNDLED_TASK if options.text == "bundled" else "arc_easy"
+    with quiet(workspace):
+        loaded = (
+            {task: tasks.load(task, settings.replace(data_dir=options.data if task != BUNDLED_TASK else ""))}
+            if options.questions
+            else {}
+        )
+
+    def accuracy(subject: Subject) -> Record:
+        scores = subject.scores(loaded, settings)
+        subject.unload()
+        return {name: score["metrics"]["acc"]["by_task"][name] for name, score in scores.items()}
+
+    original = Subject("base", Path(base["path"]), base["digest"], tokenizer, workspace)
+    references = {name: original.reference(each) for name, each in heldout.items()}
+    results = [{"contender": "base", "mb": base["bytes"] / 1e6, **accuracy(original)}]
+    for name in options.only or [name for name in CONTENDERS if options.slow or name not in SLOW]:
+        contender, folder = CONTENDERS[name], workspace.folder("checkpoints") / name
+        if contender["runner"] == "gptaq" and not options.gptqmodel_python:
+            continue
+        shutil.rmtree(folder, ignore_errors=True)
+        own = settings.replace(quantization_type=contender["type"], effort=contender.get("effort"), output_path=name)
+        job = contender | {"base": base["path"], "out": str(folder), "rows": rows, "group_size": base["group_sizes"][0]}
+        path = write_json(folder.with_suffix(".json"), job | {"settings": own.given()})
+        python = options.gptqmodel_python if contender["runner"] == "gptaq" else sys.executable
+        env = contender.get("env", {}) | {"GPTQMODEL_CPU_WORKERS": "2"}
+        _, memory = common.timed([python, "-m", "benchmarks.contenders", path], path.with_suffix(".log"), env)
+        subject = Subject(name, folder, fingerprint(checkpoint.digests(folder)), tokenizer, workspace)
+        close = {key: subject.closeness(each, references[key]) for key, each in heldout.items()}
+        stored = folder.with_name(f"{name}-packed") if contender["runner"] == "gptaq" else folder
+        results[0]["perplexity"] = close["near"]["base_perplexity"]
+        results.append({
+            "contender": name,
+            "seconds": float(path.with_suffix(".seconds").read_bytes()),
+            "peak_gb": memory,
+            "mb": sum(file.stat().st_size for file in stored.glob("*.safetensors")) / 1e6,
+            "kl_near": close["near"]["kl"],
+            "kl_far": close["far"]["kl"],
+            "perplexity": close["near"]["perplexity"],
+            **accuracy(subject),
+        })  # fmt: skip
+        print(results[-1], file=sys.stderr, flush=True)
+    return with_ratios(results)
+
+
+def with_ratios(results: list[Record]) -> list[Record]:
+    """Each contender over the stock one of its type."""
+    by_name = {row["contender"]: row for row in results}
+    for name, row in by_name.items():
+        if peer := by_name.get(f"{name[:4]}-fast-stock") or by_name.get(f"{name[:3]}-rtn"):
+            row |= {f"{key}_ratio": row[key] / peer[key] for key in ("seconds", "peak_gb", "kl_near", "kl_far")}
+    return results
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--text", choices=["wiki", "chat", "bundled"], default="wiki")
+    parser.add_argument("--rows", type=int, default=32)
+    parser.add_argument("--length", type=int, default=512)
+    parser.add_argument("--questions", type=int, default=500, help="of ARC-Easy; 0 for none")
+    parser.add_argument("--slow", action="store_true", help=f"also run {', '.join(SLOW)}")
+    parser.add_argument("--only", nargs="+", choices=list(CONTENDERS))
+    parser.add_argument("--gptqmodel-python", help="the Python of an environment that has gptqmodel")
+    options = parser.parse_args(argv)
+    title = f"{options.model}, {options.rows} x {options.length} tokens of {options.text}"
+    common.publish(title, run(options), options.out / "quantizing.json")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""Serving on this machine: speed beside transformers, the load test beside guidellm, and GGUF's perplexity."""
+
+import json
+import math
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from benchmarks import common, scripted
+from shrinklab.core import models, tokens
+from shrinklab.core.settings import Settings
+from shrinklab.core.workspace import Record
+from shrinklab.serving.server import Server
+from shrinklab.stages.load_test import load_test
+from shrinklab.stages.quantize import quantize
+from shrinklab.stages.serve import serve
+
+OUTPUT_TOKENS = 128
+
+
+def with_transformers(folder: Path) -> float:
+    """Tokens a second from the checkpoint as it loads, in whichever of its own dtype and float32 is faster."""
+    speeds = []
+    for dtype in ("auto", "float32"):
+        model, prompt = models.load_model(folder, dtype), torch.arange(100, 116)[None]
+        model.generate(prompt, max_new_tokens=2)
+        started = time.perf_counter()
+        model.generate(prompt, min_new_tokens=OUTPUT_TOKENS, max_new_tokens=OUTPUT_TOKENS, do_sample=False)
+        speeds.append(OUTPUT_TOKENS / (time.perf_counter() - started))
+    return max(speeds)
+
+
+def perplexities(settings: Settings, folder: Path, server: Server) -> tuple[float, float]:
+    """The server gives only the next token's probabilities, so it is asked once for each position."""
+    model, tokenizer = models.load_model(folder), models.load_tokenizer(folder)
+    ours, theirs = [], []
+    for row in (row[:64] for row in tokens.heldout_rows(settings, tokenizer, model.config)):
+        expected = model(torch.tensor([row])).logits[0].log_softmax(-1)
+        for position, token in enumerate(row[1:]):
+            forced = {
+                "prompt": row[: position + 1],
+                "n_predict": 1,
+                "n_probs": 1,
+                "logit_bias": [[token, 100]],
+                "temperature": 0,
+            }
+            ours.append(server.request("/completion", forced).json()["completion_probabilities"][0]["logprob"])
+            theirs.append(expected[position, token].item())
+    return math.exp(-sum(ours) / len(ours)), math.exp(-sum(theirs) / len(theirs))
+
+
+def against_guidellm(settings: Settings, server: Server, guidellm: str, tokenizer: Path) -> Iterator[Record]:
+    """Both send the same prompts to the same server, one request at a time and then eight."""
+    for users in (1, 8):
+        record = load_test(settings.replace(endpoint=server.url, users=str(users), load_seconds=20))
+        ours, folder = record["levels"][-1], settings.workspace / "guidellm"
+        folder.mkdir(exist_ok=True)
+        prompts = map(json.loads, (Path(record["raw"]) / "prompts.jsonl").read_bytes().splitlines())
+        rows = [
+            {"prompt": f"{n}.{users}00 {row['text']}", "output_tokens_count": OUTPUT_TOKENS}
+            for n, row in enumerate(prompts)
+        ]
+        (folder / "prompts.json").write_text(json.dumps(rows), encoding="utf-8")
+        options = {
+            "backend": f"kind=openai_http,target={server.url},request_format=/v1/completions",
+            "profile": f"kind=concurrent,streams={users}",
+            "constraint": "kind=max_duration,seconds=22",
+            "data": f"kind=json_file,path={folder / 'prompts.json'}",
+            "tokenizer": f"kind=huggingface_auto,model={tokenizer}",
+            "output": f"kind=json,path={folder / 'out.json'}",
+        }
+        subprocess.run(
+            [guidellm, "run", *(f"--{key}={value}" for key, value in options.items())], check=True, capture_output=True
+        )
+        theirs = json.loads((folder / "out.json").read_bytes())["benchmarks"][0]["metrics"]
+        for name, value in {
+            "latency_p50_ms": 1000 * theirs["request_latency"]["successful"]["median"],
+            "tpot_p50_ms": theirs["inter_token_latency_ms"]["successful"]["median"],
+            "output_tokens_per_s": theirs["output_tokens_per_second"]["total"]["mean"],
+        }.items():
+            yield {"measure": f"{name}, {users} users, over guidellm's", "ours": ours[name], "peer": value}
+
+
+def against_known_delays(settings: Settings) -> Iterator[Record]:
+    latency = scripted.FIRST_TOKEN_S + (OUTPUT_TOKENS - 1) * scripted.PER_TOKEN_S
+    with scripted.serving() as url:
+        level = load_test(settings.replace(endpoint=url, users="8"))["levels"][-1]
+    known = {"ttft_p50_ms": 1000 * scripted.FIRST_TOKEN_S, "tpot_p50_ms": 1000 * scripted.PER_TOKEN_S}
+    for name, value in (
+        known | {"latency_p50_ms": 1000 * latency, "output_tokens_per_s": 8 * OUTPUT_TOKENS / latency}
+    ).items():
+        yield {"measure": f"{name}, over the scripted", "ours": level[name], "peer": value}
+
+
+def main() -> None:
+    parser = common.parser(__doc__)
+    parser.add_argument("--guidellm", help="the guidellm command, from an environment of its own")
+    options = parser.parse_args()
+    shape = {
+        "output_tokens": OUTPUT_TOKENS,
+        "max_prompt_tokens": 16,
+        "rates": "none",
+        "load_seconds": 10,
+        "warmup_seconds": 2,
+    }
+    settings = Settings.of(
+        profile="quick", workspace=options.out, model_id=options.model, quantization_type="int4", port=0, **shape
+    )
+    folder = Path(quantize(settings)["path"])
+    speed = {
+        (level["role"], level["users"]): level["output_tokens_per_s"]
+        for level in load_test(settings)["levels"]
+        if level["role"] != "endpoint"
+    }
+    rows = [
+        {
+            "measure": "int4 tokens a second, over transformers",
+            "ours": speed["quantized", 1],
+            "peer": with_transformers(folder),
+        },
+        {"measure": "int4 tokens a second, over the base", "ours": speed["quantized", 1], "peer": speed["base", 1]},
+        {"measure": "eight users, over one", "ours": speed["quantized", 8], "peer": speed["quantized", 1]},
+        *against_known_delays(settings),
+    ]
+    with serve(settings) as server:
+        ours, theirs = perplexities(settings, folder, server)
+        rows.append({"measure": "perplexity, over the checkpoint's", "ours": ours, "peer": theirs})
+        rows += against_guidellm(settings, server, options.guidellm, folder) if options.guidellm else ()
+    common.publish(
+        "Serving", [row | {"ratio": f"{row['ours'] / row['peer']:.3f}"} for row in rows], options.out / "serving.json"
+    )
+
+
+if __name__ == "__main__":
+    main()
