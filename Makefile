@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run setup lab test unit lint lock
+.PHONY: run setup lab test unit lint lock generate outputs
 
 run: $(READY)
 	$(BIN)/shrinklab run $(ARGS)
@@ -22,6 +22,14 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	@# Each lesson has a solution.py, so each folder is checked alone.
+	for folder in lab-materials/[0-9]*/; do $(BIN)/mypy $$folder*.py || exit 1; done
+
+generate: $(READY)
+	$(BIN)/python -m tools.generate
+
+outputs: $(READY)
+	$(BIN)/python -m tools.outputs
 
 lock:
 	$(BIN)/uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 \

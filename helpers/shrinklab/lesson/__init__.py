@@ -1,0 +1,1 @@
+"""What the notebooks show and ask. No stage imports this."""

@@ -1,0 +1,1 @@
+"""Commands for maintainers, which rewrite files that are committed."""
