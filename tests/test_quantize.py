@@ -153,8 +153,8 @@ def test_the_same_seed_gives_the_same_bytes(settings, effort):
 
 
 @pytest.mark.parametrize("layout", ["granite", "mistral"])
-def test_high_effort_is_closer_at_the_same_size(settings, tiny, layout):
-    settings = settings.replace(model_id=tiny(layout), quantization_type="int4")
+def test_high_effort_makes_up_for_scant_text(settings, tiny, layout):
+    settings = settings.replace(model_id=tiny(layout), quantization_type="int4", num_calibration_samples=5)
     normal, high = (quantize(settings.replace(effort=effort, output_path=effort)) for effort in ("normal", "high"))
     assert high["bytes"] == normal["bytes"] and divergence(settings, high) < divergence(settings, normal)
 

@@ -82,7 +82,8 @@ class Share:
     def now(self) -> float:
         return time.monotonic() - self.zero
 
-    def send(self, session: requests.Session, number: int, due: float) -> Record:
+    def send(self, number: int, due: float) -> Record:
+        """On a new connection: a server may close an idle one just as it is reused, which would count as a failure."""
         plan, start = self.plan, self.now()
         # The number keeps a server's prefix cache from answering a repeated prompt for free.
         path, content = body(plan, f"{number}.{self.run} {plan['prompts'][number % len(plan['prompts'])]}")
@@ -91,7 +92,7 @@ class Share:
         try:
             with (
                 gevent.Timeout(TIMEOUT_S, TimeoutError(f"no whole answer in {TIMEOUT_S} s")),
-                session.post(
+                requests.post(
                     plan["url"] + path, json=content, headers=headers, verify=plan.get("ca_bundle", True), stream=True
                 ) as reply,
             ):
@@ -108,9 +109,6 @@ class Share:
 class Asker(User):
     share: Share
 
-    def on_start(self) -> None:
-        self.session = requests.Session()
-
     @task
     def ask(self) -> None:
         share = Asker.share
@@ -120,7 +118,7 @@ class Asker(User):
             gevent.sleep(1e6)
         share.open += 1
         gevent.sleep(max(0, due - share.now()))
-        record = share.send(self.session, number, due)
+        record = share.send(number, due)
         share.records.append(record)
         share.open -= 1
         milliseconds = 1000 * (record["end_s"] - record["start_s"])
