@@ -64,7 +64,7 @@ def lab(tmp_path_factory):
         ("01", ["134,515,008", "predicted as int4  113 MB"]),
         ("02", ["of the weights are the same", "Quantizing 8 blocks by matched: done"]),
         ("03", ["MatchedModifier", "163 MB"]),
-        ("04", ["Verdict on smollm2-int8: pass", "too few questions to tell", "Why is the sea salty?"]),
+        ("04", ["Verdict on smollm2-int8: pass", "change, 95% interval", "Why is the sea salty?"]),
         ("05", ["smollm2-int8/model.safetensors", "complete: True"]),
         ("06", ["kind: InferenceService", "assistant", "Q8_0", "Stopped."]),
         ("07", ["1890", "HTTP 400", "memory: 4Gi"]),

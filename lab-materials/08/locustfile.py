@@ -87,7 +87,7 @@ class Share:
         plan, start = self.plan, self.now()
         # The number keeps a server's prefix cache from answering a repeated prompt for free.
         path, content = body(plan, f"{number}.{self.run} {plan['prompts'][number % len(plan['prompts'])]}")
-        record = {"number": number, "start_s": start, "lag_s": max(start - due, self.loop_lag), "error": None}
+        record: Record = {"number": number, "start_s": start, "lag_s": max(start - due, self.loop_lag), "error": None}
         headers = {"Authorization": f"Bearer {plan['token']}"} if plan.get("token") else {}
         try:
             with (

@@ -107,7 +107,7 @@ def read_table(path: Path, columns: tuple[str, ...] = COLUMNS) -> Iterator[Any]:
             else:
                 for has_words, lines in itertools.groupby(file, key=lambda line: bool(line.strip())):
                     if has_words:
-                        yield {"text": "".join(lines), "paragraph": True}
+                        yield {"text": "\n".join(map(str.rstrip, lines)), "paragraph": True}
     except UnicodeError:
         raise LabError(f"{path} is not UTF-8 text. Save it as UTF-8 text, CSV, JSON Lines or Parquet.") from None
     except (OSError, ValueError, csv.Error, RecursionError) as error:
@@ -167,7 +167,7 @@ def _as_row(raw: Any, where: str) -> Row:
     row: Row = {}
     if isinstance(text := fields.get("text") or "", list | dict):
         raise LabError(f"{where}: `text` should be a string. Put a conversation under `messages`.")
-    if text := str(text).replace("\r\n", "\n").strip():
+    if text := str(text).replace("\r\n", "\n").replace("\xa0", " ").strip():
         row = {"text": text, "paragraph": fields.get("paragraph") is True}
     if messages := fields.get("messages") or fields.get("conversations"):
         try:

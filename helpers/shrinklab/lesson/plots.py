@@ -51,6 +51,7 @@ def evaluation(record: Record) -> Chart:
         panel.plot([row["quantized"] - row["base"] for row in paired], names, "o", color=COLOURS[scheme])
         panel.axvline(0, color=LIGHT, zorder=0)
         panel.axvline(-limits["max_score_drop"], color="black", linestyle="--", linewidth=1)
+        panel.locator_params(axis="x", nbins=3)
         panel.set(xlabel="dashed: the limit", ylim=(len(names) - 0.5, -0.5))
     return figure
 

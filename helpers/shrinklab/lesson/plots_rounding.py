@@ -79,5 +79,5 @@ def drift(by_method: Mapping[str, Sequence[float]]) -> Chart:
             range(1, len(values) + 1), [100 * v for v in values], marker=marker, color=METHODS[method], label=method
         )
     panel.set(xlabel="block", ylabel="percent", ylim=(0, None))
-    panel.legend()
+    panel.legend(loc="lower right", ncols=3)
     return figure

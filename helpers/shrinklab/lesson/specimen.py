@@ -23,7 +23,7 @@ ROWS = 256
 
 
 class Specimen:
-    """`W` is the first rows of a `down_proj`. `calibration`, `heldout` and `random` are inputs to it."""
+    """`W` is the first rows of a `q_proj`. `calibration`, `heldout` and `random` are inputs to it."""
 
     def __init__(self, settings: Settings) -> None:
         self.base, self.workspace = download(settings), Workspace(settings.workspace)
@@ -44,7 +44,7 @@ class Specimen:
             self._heldout_rows = tokens.heldout_rows(self._settings, tokenizer, self._model.config)[:8]
             generator = torch.Generator().manual_seed(0)
             noise = [torch.randint(len(tokenizer), (len(row),), generator=generator).tolist() for row in rows]
-            layer = self._model.model.layers[len(self._model.model.layers) // 2].mlp.down_proj
+            layer = self._model.model.layers[len(self._model.model.layers) // 2].self_attn.q_proj
             self.W = layer.weight[:ROWS].clone()
             self.calibration, self.heldout, self.random = (
                 self._inputs(layer, each) for each in (rows, self._heldout_rows, noise)
