@@ -33,10 +33,9 @@ def lm_eval_command(folder: Path, task: str, settings: Settings, out: Path, dtyp
             "validation_split": None,
         }
     write_text(out / "task" / "task.yaml", yaml.safe_dump(config | {"task": "on_disk", "tag": []}))
-    options = (
-        f"--model hf --device cpu --batch_size 16 --tasks on_disk --limit {settings.eval_limit} --log_samples".split()
-    )
-    places = ["--include_path", str(out / "task"), "--output_path", str(out / "samples")]
+    batch = 1 if task == "gsm8k" else 16  # the faster for each
+    options = f"--model hf --device cpu --batch_size {batch} --tasks on_disk --limit {settings.eval_limit}".split()
+    places = ["--log_samples", "--include_path", str(out / "task"), "--output_path", str(out / "samples")]
     return ["-m", "lm_eval", *options, *places, "--model_args", f"pretrained={folder},dtype={dtype}"]
 
 

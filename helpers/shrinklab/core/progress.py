@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO, TypeVar
+from unittest.mock import patch
 
 from shrinklab.core.errors import LabError
 from shrinklab.core.workspace import Workspace
@@ -105,6 +106,8 @@ def quiet(workspace: Workspace) -> Iterator[None]:
         for handler in {handler for logger in loggers for handler in getattr(logger, "handlers", ())}:
             if vars(handler).get("stream") in (sys.stdout, sys.stderr):
                 stack.callback(handler.setStream, handler.setStream(_log))
+        if "ipykernel" in sys.modules:  # there, the libraries' progress bars are widgets
+            stack.enter_context(patch("tqdm.notebook.display"))
         stack.enter_context(redirect_stdout(_log))
         stack.enter_context(redirect_stderr(_log))
         try:

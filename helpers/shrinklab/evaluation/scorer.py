@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from lm_eval.models.huggingface import HFLM
@@ -49,7 +50,9 @@ class SharedPrefixLM(HFLM):
 
     def generate_until(self, requests: list[Any], **kwargs: Any) -> list[str]:
         progress.current().expect(len(requests), "questions")
-        return super().generate_until(requests, **kwargs)
+        # On a CPU, copying a padded batch's cache costs what batching saves, and every answer waits for the longest.
+        with patch.object(self, "batch_size_per_gpu", 1 if self.device.type == "cpu" else BATCH_SIZE):
+            return super().generate_until(requests, **kwargs)
 
     @torch.no_grad()
     def _loglikelihood_tokens(self, requests: list[Any], **kwargs: Any) -> list[tuple[float, bool]]:
