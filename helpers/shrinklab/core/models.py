@@ -59,7 +59,7 @@ def load_model(folder: Path, dtype: torch.dtype | str | None = None) -> Any:
 
 
 class _OneDnnLinear(torch.overrides.TorchFunctionMode):
-    """Sends large float32 products to oneDNN. torch's default, MKL, uses only half of an AMD processor's width."""
+    """Sends large float32 products to oneDNN. torch's default, MKL, leaves an AMD processor's AVX-512 unused."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and not kwargs:
@@ -71,5 +71,5 @@ class _OneDnnLinear(torch.overrides.TorchFunctionMode):
 
 def fast_linears() -> AbstractContextManager[Any]:
     """For inference only. Results differ from the default's in the order of their sums alone."""
-    on_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX") and torch.backends.mkldnn.is_available()
-    return _OneDnnLinear() if on_x86 and device().type == "cpu" else nullcontext()
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+    return _OneDnnLinear() if wide and device().type == "cpu" else nullcontext()
