@@ -7,7 +7,7 @@ output is added to the stream. Only the streams and one block are ever on the de
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,6 +33,7 @@ class Options:
     search: str
     smooth: Callable[[Tensor, Tensor, Tensor], Tensor] | None
     sweeps: int = 0
+    repair: bool = True
 
 
 @dataclass
@@ -98,22 +99,22 @@ def _exact_for_bfloat16() -> Iterator[None]:
 
 
 class Sums:
-    """H and C of solver.py, and a sample of the inputs for smoothing."""
+    """H = Xᵀ X and G = Yᵀ X for some Y that goes with the inputs, and a sample of the inputs for smoothing."""
 
     def __init__(self, inputs: int, outputs: int, device: torch.device, every: int) -> None:
-        self._lower, self.C = torch.zeros(inputs, inputs, device=device), torch.zeros(outputs, inputs, device=device)
+        self._lower, self.G = torch.zeros(inputs, inputs, device=device), torch.zeros(outputs, inputs, device=device)
         self.sample: list[Tensor] = []
         self._every = every
 
-    def add(self, x: Tensor, error: Tensor, weights: Tensor) -> None:
+    def add(self, x: Tensor, y: Tensor | None, weights: Tensor) -> None:
         weights = weights.to(x.dtype).view(-1, 1)
-        x, error = x.flatten(0, 1) * weights, error.flatten(0, 1).to(x.dtype) * weights
-        self.C += error.T @ x
-        x = x.float()
+        x = (x.flatten(0, 1) * weights).float()
         if self._every:
             self.sample.append(x[len(self.sample) % self._every :: self._every].clone())
         strip = max(192, x.shape[1] // 4)
         with _exact_for_bfloat16():
+            if y is not None:
+                self.G += (y.flatten(0, 1) * weights).T @ x
             for start in range(0, x.shape[1], strip):  # H is symmetric, so the part above the diagonal is skipped
                 self._lower[start : start + strip, : start + strip] += (
                     x[:, start : start + strip].T @ x[:, : start + strip]
@@ -136,6 +137,8 @@ def fit(model: Any, batches: list[Batch], options: Options) -> dict[Any, Fitted]
     """Codes and scales for each linear layer of the blocks. Smoothing is written into the model's norms and biases."""
     fitted: dict[Any, Fitted] = {}
     progress.current().expect(len(model.model.layers), "blocks")
+    if not options.repair:  # one stream is enough
+        batches = [replace(batch, original=batch.quantized) for batch in batches]
     for index, block in enumerate(model.model.layers):
         working = plain_copy(block)
         for names in HALVES:
@@ -188,14 +191,16 @@ class _Half:
         W = self._weights(self.first)
         sums = self._sums(W.shape[1], W.shape[1])
         for batch in self.batches:
-            x, original = self._normed(batch.quantized), self._normed(batch.original)
-            sums.add(x.to(self.dtype), original - x, batch.weights)
-            batch.original.add_(self._run(original, batch), alpha=self.multiplier)
+            x, gap = self._normed(batch.quantized), None
+            if self.options.repair:
+                gap = (original := self._normed(batch.original)) - x
+                batch.original.add_(self._run(original, batch), alpha=self.multiplier)
+            sums.add(x.to(self.dtype), gap, batch.weights)
         s = torch.ones_like(W[0])
         if self.options.smooth:
             wanted = self.options.smooth(torch.cat(sums.sample), W, torch.arange(len(s), device=self.device))
             s = self._divide(self.model_norm.weight.data, wanted)
-        self._solve(self.first, W, sums.H, W @ sums.C, s)
+        self._solve(self.first, W, sums.H, W @ sums.G, s)
 
     def fit_last_layer(self) -> None:
         """Its target is whatever would make the two streams equal again."""
@@ -204,9 +209,9 @@ class _Half:
         with patch_attr(self.inner, self.last, nn.Identity()):
             for batch in self.batches:
                 inputs.append(x := self._run(self._normed(batch.quantized), batch))
-                error = (batch.original - batch.quantized).div_(self.multiplier).sub_(layer(x))
+                target = (batch.original - batch.quantized).div_(self.multiplier) if self.options.repair else None
                 # The next norm divides a token by its size, so an error in a large token matters less.
-                sums.add(x, error, batch.weights / (batch.original.norm(dim=-1) + 1e-6))
+                sums.add(x, target, batch.weights / (batch.original.norm(dim=-1) + 1e-6))
         s = torch.ones_like(W[0])
         if self.options.smooth:
             feeder = getattr(self.model_inner, self.first[-1])
@@ -220,7 +225,8 @@ class _Half:
             if feeder.bias is not None:
                 self._divide(feeder.bias.data, s)
             s = s[source]
-        self._solve((self.last,), W, sums.H, sums.C, s)
+        H = sums.H
+        self._solve((self.last,), W, H, sums.G - W @ H, s)
         for batch, x in zip(self.batches, inputs, strict=True):
             batch.quantized.add_(layer(x), alpha=self.multiplier)
 
@@ -234,7 +240,8 @@ class _Half:
     def _solve(self, names: tuple[str, ...], W: Tensor, H: Tensor, C: Tensor, s: Tensor) -> None:
         """The working block stays unsmoothed, with weights that give the same product as the smoothed ones."""
         options = self.options
-        W = solver.retarget(W, H, C, options.dampening)
+        if options.repair:
+            W = solver.retarget(W, H, C, options.dampening)
         codes, scales = solver.quantize(
             W * s, H / s / s[:, None], options.grid, options.dampening, options.search, options.sweeps
         )

@@ -63,7 +63,10 @@ class MatchedModifier(Modifier, QuantizationMixin):
             strength = self.smoothing_strength
             smooth = partial(smoothing.smoothquant, strength=strength) if strength else smoothing.solve
         search = (weights.observer or "imatrix_mse").removeprefix("memoryless_")
-        return blocks.Options(grid, self.dampening_frac, search, smooth, sweeps=2 if self.effort == "high" else 0)
+        high = self.effort == "high"
+        # Nearly all of int8's error is noise from rounding activations, which no change to the weights can repair.
+        repair = high or grid.bits == 4 or grid.floating
+        return blocks.Options(grid, self.dampening_frac, search, smooth, sweeps=2 * high, repair=repair)
 
     @torch.no_grad()
     def fit(self, model: Any, rows: list[torch.Tensor]) -> None:
