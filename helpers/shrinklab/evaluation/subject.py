@@ -29,9 +29,9 @@ class Subject:
         return models.load_model(self.folder).to(models.device())
 
     def unload(self) -> None:
-        vars(self).pop("model", None)
-        gc.collect()
-        torch.cuda.empty_cache()
+        if vars(self).pop("model", None) is not None:
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def _path(self, suffix: str, *key: Any) -> Path:
         return self.workspace.folder("cache") / f"{fingerprint(self._identity, *key)}.{suffix}"

@@ -52,7 +52,7 @@ def shortened(settings: Settings) -> Settings:
     """Settings for the model's first few blocks, in an empty scratch workspace."""
     scratch = settings.workspace / "cache" / "preemption"
     shutil.rmtree(scratch, ignore_errors=True)
-    return settings.replace(model_id=preview.shortened(settings), workspace=scratch, num_calibration_samples=32)
+    return settings.replace(model_id=preview.shortened(settings, 3), workspace=scratch, num_calibration_samples=32)
 
 
 def quantize_in_child(settings: Settings, kill_after: float | None = None) -> Record:

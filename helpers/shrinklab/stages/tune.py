@@ -15,7 +15,7 @@ from shrinklab.stages.download import download
 from shrinklab.storage.data import require_remote
 from shrinklab.storage.whereabouts import announce
 from shrinklab.tuning import preview, with_katib
-from shrinklab.tuning.search import Search, default_point, finished, recipe_search
+from shrinklab.tuning.search import Search, default_point, finished, recipe_search, row_counts
 
 
 def tune(settings: Settings) -> Record:
@@ -47,9 +47,10 @@ def tune(settings: Settings) -> Record:
         if runner == "katib":
             trials = _on_katib(settings, search, f"tune-{identity[:12]}")
         else:
-            glimpse = Bench(settings.replace(model_id=preview.shortened(settings), prefetched=None))
+            glimpse = Bench(settings.replace(model_id=preview.shortened(settings, 2), prefetched=None))
             study = workspace.folder("records", name, "tune") / f"{identity}.db"
-            measures = hushed(glimpse.measure), hushed(bench.measure)
+            fewest = {"num_calibration_samples": row_counts(settings)[0]}
+            measures = hushed(lambda point: glimpse.measure(point | fewest)), hushed(bench.measure)
             trials = with_optuna.run(search, study, default, *measures, after_each, settings.seed)
         if not finished(trials):
             errors = [trial["error"] for trial in trials if trial["error"]]

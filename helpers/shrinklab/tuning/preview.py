@@ -8,7 +8,7 @@ from shrinklab.core.workspace import Workspace, read_json, replacing
 from shrinklab.stages.download import download
 
 
-def shortened(settings: Settings, blocks: int = 3) -> Path:
+def shortened(settings: Settings, blocks: int) -> Path:
     workspace, base = Workspace(settings.workspace), download(settings)
     source, folder = Path(base["path"]), workspace.folder("cache") / f"first-{blocks}-blocks-{base['digest']}"
     with workspace.lock(f".{folder.name}", wait=True):

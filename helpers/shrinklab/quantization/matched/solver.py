@@ -53,7 +53,7 @@ def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
 
 def damped(H: Tensor, fraction: float) -> Tensor:
     """Trust the calibration text a little less. This also makes a singular H invertible."""
-    return H + (fraction * H.diagonal().mean() + 1e-20) * torch.eye(len(H), device=H.device)
+    return H.diagonal_scatter(H.diagonal() + fraction * H.diagonal().mean() + 1e-20)
 
 
 def retarget(W: Tensor, H: Tensor, C: Tensor, dampening: float) -> Tensor:
@@ -61,15 +61,19 @@ def retarget(W: Tensor, H: Tensor, C: Tensor, dampening: float) -> Tensor:
     return W + STEP * torch.cholesky_solve(C.T, torch.linalg.cholesky(damped(H, RIDGE * dampening))).T
 
 
+def reordered(H: Tensor, order: Tensor) -> Tensor:
+    return H.index_select(0, order).gather(1, order.expand(len(H), -1))
+
+
 def rounding_order(H: Tensor, chunks: int = 8) -> Tensor:
     """Last come the columns whose error costs least, given those after them. Nothing is left to absorb theirs."""
     left, order, size = torch.arange(len(H), device=H.device), [], -(-len(H) // chunks)
     while len(left):
         ranked = H.diagonal().argsort(stable=True)
-        H, left = H[ranked][:, ranked], left[ranked]
+        H, left = reordered(H, ranked), left[ranked]
         explained = torch.linalg.solve_triangular(torch.linalg.cholesky(H[:size, :size]), H[:size, size:], upper=False)
         order.append(left[:size])
-        H, left = H[size:, size:] - explained.T @ explained, left[size:]
+        H, left = H[size:, size:].addmm_(explained.T, explained, alpha=-1), left[size:]
     return torch.cat(order).flip(0)
 
 
@@ -139,8 +143,7 @@ def quantize(
     H = damped(H, dampening)
     order = rounding_order(H)
     restore = order.argsort()
-    backwards = order.flip(0)
-    R = torch.linalg.cholesky(H[backwards][:, backwards]).flip(0, 1)
+    R = torch.linalg.cholesky(reordered(H, order.flip(0))).flip(0, 1)
     cost = R.diagonal().square()[restore] if search == "imatrix_mse" else torch.ones_like(H[0])
     scales = choose_scales(W, cost, grid, CLIPS[:1] if search == "minmax" or grid.bits == 8 else CLIPS)
     width = W.shape[1] // scales.shape[1]
