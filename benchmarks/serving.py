@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import subprocess
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -19,6 +21,7 @@ from shrinklab.stages.quantize import quantize
 from shrinklab.stages.serve import serve
 
 OUTPUT_TOKENS = 128
+ROUNDS = 3  # shared cores change speed from minute to minute, so each pair is measured in turn, several times
 
 
 def with_transformers(folder: Path) -> float:
@@ -95,6 +98,36 @@ def against_known_delays(settings: Settings) -> Iterator[Record]:
         yield {"measure": f"{name}, over the scripted", "ours": level[name], "peer": value}
 
 
+def speeds(settings: Settings, folder: Path) -> Iterator[Record]:
+    levels = load_test(settings)["levels"]
+    speed = {(level["role"], level["users"]): level["output_tokens_per_s"] for level in levels}
+    one = speed["quantized", 1]
+    yield {"measure": "int4 tokens a second, over transformers", "ours": one, "peer": with_transformers(folder)}
+    yield {"measure": "int4 tokens a second, over the base", "ours": one, "peer": speed["base", 1]}
+    yield {"measure": "eight users, over one", "ours": speed["quantized", 8], "peer": one}
+
+
+def middle_rounds(rows: list[Record]) -> Iterator[Record]:
+    """For each measure, the round with the median ratio, and the range of all rounds."""
+    for measure in dict.fromkeys(row["measure"] for row in rows):
+        own = sorted(
+            (row | {"ratio": row["ours"] / row["peer"]} for row in rows if row["measure"] == measure),
+            key=lambda row: row["ratio"],
+        )
+        yield own[len(own) // 2] | {"range": f"{own[0]['ratio']:.3f} to {own[-1]['ratio']:.3f}"}
+
+
+@contextmanager
+def on_cores(cores: list[int]) -> Iterator[None]:
+    """Processes started inside keep these cores."""
+    before = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+
+
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--guidellm", help="the guidellm command, from an environment of its own")
@@ -110,28 +143,19 @@ def main() -> None:
         profile="quick", workspace=options.out, model_id=options.model, quantization_type="int4", port=0, **shape
     )
     folder = Path(quantize(settings)["path"])
-    speed = {
-        (level["role"], level["users"]): level["output_tokens_per_s"]
-        for level in load_test(settings)["levels"]
-        if level["role"] != "endpoint"
-    }
-    rows = [
-        {
-            "measure": "int4 tokens a second, over transformers",
-            "ours": speed["quantized", 1],
-            "peer": with_transformers(folder),
-        },
-        {"measure": "int4 tokens a second, over the base", "ours": speed["quantized", 1], "peer": speed["base", 1]},
-        {"measure": "eight users, over one", "ours": speed["quantized", 8], "peer": speed["quantized", 1]},
-        *against_known_delays(settings),
-    ]
-    with serve(settings) as server:
+    rows = [row for _ in range(ROUNDS) for row in speeds(settings, folder)]
+    rows += against_known_delays(settings)
+    # Each load generator would slow a server on its own core, and by a different amount.
+    *serving_cores, last_core = sorted(os.sched_getaffinity(0))
+    with on_cores(serving_cores):
+        server = serve(settings)
+    with server:
         ours, theirs = perplexities(settings, folder, server)
         rows.append({"measure": "perplexity, over the checkpoint's", "ours": ours, "peer": theirs})
-        rows += against_guidellm(settings, server, options.guidellm, folder) if options.guidellm else ()
-    common.publish(
-        "Serving", [row | {"ratio": f"{row['ours'] / row['peer']:.3f}"} for row in rows], options.out / "serving.json"
-    )
+        with on_cores([last_core]):
+            for _ in range(ROUNDS if options.guidellm else 0):
+                rows += against_guidellm(settings, server, options.guidellm, folder)
+    common.publish("Serving", list(middle_rounds(rows)), options.out / "serving.json")
 
 
 if __name__ == "__main__":

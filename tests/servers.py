@@ -4,6 +4,7 @@ import json
 import secrets
 import subprocess
 import threading
+import uuid
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -12,6 +13,9 @@ import pytest
 from shrinklab.cluster import api
 from shrinklab.core import programs
 from shrinklab.core.errors import LabError
+from shrinklab.core.placement import MANAGED
+from shrinklab.core.settings import Settings
+from shrinklab.serving import kserve
 
 CUSTOM_KINDS = (
     "InferenceService",
@@ -177,3 +181,32 @@ POD = {"containers": [{"name": "main", "image": "example"}]}
 UNSCHEDULABLE = {
     "conditions": [{"type": "PodScheduled", "status": "False", "message": "0/3 nodes: 3 Insufficient nvidia.com/gpu."}]
 }
+
+
+def put(s3, key):
+    s3.client.put_object(Bucket=s3.bucket, Key=key, Body=b"theirs")
+
+
+def fill(project, prefix, s3):
+    """What a lab leaves behind, with someone else's things beside it. Returns the names that must survive."""
+    for manifest in kserve.manifests("m", "m", "s", Settings.of()):
+        project.apply(manifest)
+    project.apply(api.manifest("Experiment", "e"))
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    gpu = {
+        "nodeName": "n",
+        "containers": [{"name": "c", "image": "i", "resources": {"limits": {"nvidia.com/gpu": "1"}}}],
+    }
+    for name in (f"{uuid.uuid4()}-shrinklab", "my-shrinklab"):
+        plant(project, "PersistentVolumeClaim", name, spec=claim)
+    plant(project, "Pod", "done", MANAGED, spec=POD, status={"phase": "Succeeded"})
+    plant(project, "Pod", "their-done", spec=POD, status={"phase": "Succeeded"})
+    plant(project, "Pod", "their-gpu", spec=gpu, status={"phase": "Running"})
+    plant(project, "Pod", "waiting", MANAGED, spec=POD, status=UNSCHEDULABLE)
+    plant(project, "InferenceService", "their-model")
+    for key in (f"{prefix}/.shrinklab/staging/m/0123", f"{prefix}/their-upload"):
+        s3.client.create_multipart_upload(Bucket=s3.bucket, Key=key)
+    theirs = [f"{prefix}/notes.txt", f"{prefix}/tiny-int8/notes.txt", f"{prefix}-other/tiny-int8/config.json"]
+    for key in theirs:
+        put(s3, key)
+    return theirs

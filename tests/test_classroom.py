@@ -3,7 +3,6 @@ import os
 import shutil
 import subprocess
 import sys
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -16,14 +15,10 @@ from shrinklab.classroom import manifests, prefetch, roster, runner
 from shrinklab.classroom.plan import plan
 from shrinklab.classroom.reset import reset
 from shrinklab.classroom.status import status
-from shrinklab.cluster import api
 from shrinklab.core import checkpoint, programs
 from shrinklab.core import kit as own
 from shrinklab.core.errors import LabError
-from shrinklab.core.placement import MANAGED
-from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Workspace
-from shrinklab.serving import kserve
 from shrinklab.stages import serve
 from shrinklab.stages.quantize import quantize
 from shrinklab.stages.upload import upload
@@ -78,35 +73,6 @@ def test_an_unsafe_roster_is_refused(tmp_path, rows, message):
         roster.read(tmp_path / "r.csv", [])
 
 
-def put(s3, key):
-    s3.client.put_object(Bucket=s3.bucket, Key=key, Body=b"theirs")
-
-
-def fill(project, prefix, s3):
-    """What a lab leaves behind, with someone else's things beside it. Returns the names that must survive."""
-    for manifest in kserve.manifests("m", "m", "s", Settings.of()):
-        project.apply(manifest)
-    project.apply(api.manifest("Experiment", "e"))
-    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
-    gpu = {
-        "nodeName": "n",
-        "containers": [{"name": "c", "image": "i", "resources": {"limits": {"nvidia.com/gpu": "1"}}}],
-    }
-    for name in (f"{uuid.uuid4()}-shrinklab", "my-shrinklab"):
-        servers.plant(project, "PersistentVolumeClaim", name, spec=claim)
-    servers.plant(project, "Pod", "done", MANAGED, spec=servers.POD, status={"phase": "Succeeded"})
-    servers.plant(project, "Pod", "their-done", spec=servers.POD, status={"phase": "Succeeded"})
-    servers.plant(project, "Pod", "their-gpu", spec=gpu, status={"phase": "Running"})
-    servers.plant(project, "Pod", "waiting", MANAGED, spec=servers.POD, status=servers.UNSCHEDULABLE)
-    servers.plant(project, "InferenceService", "their-model")
-    for key in (f"{prefix}/.shrinklab/staging/m/0123", f"{prefix}/their-upload"):
-        s3.client.create_multipart_upload(Bucket=s3.bucket, Key=key)
-    theirs = [f"{prefix}/notes.txt", f"{prefix}/tiny-int8/notes.txt", f"{prefix}-other/tiny-int8/config.json"]
-    for key in theirs:
-        put(s3, key)
-    return theirs
-
-
 def names(project):
     kinds = (
         "pods",
@@ -129,7 +95,7 @@ def test_thirty_attendees_upload_at_once_and_are_watched_and_reset(evaluated, s3
         workspace = shutil.copytree(evaluated.workspace, tmp_path / attendee.name)
         command = kit.flags(**evaluated.replace(workspace=workspace, s3_prefix=attendee.prefix).given())
         kit.command("upload", *command)
-        return fill(cluster.within(attendee.namespace), attendee.prefix, s3)
+        return servers.fill(cluster.within(attendee.namespace), attendee.prefix, s3)
 
     with ThreadPoolExecutor(30) as pool:
         theirs = {key for keys in pool.map(attend, attendees) for key in keys}
@@ -156,7 +122,7 @@ def test_a_prefix_of_over_a_thousand_objects_is_handled_whole(settings, s3, tmp_
     for number in range(1010):
         (tmp_path / "many" / str(number)).write_text("same")
     folders.put(s3, tmp_path / "many", checkpoint.digests(tmp_path / "many"), "big", {"kind": "model"})
-    put(s3, "big/zzz")
+    servers.put(s3, "big/zzz")
     assert len(reset(settings, None, really=True)["attendees"][0]["items"]) >= 1011 and list(s3.objects("")) == [
         "big/zzz"
     ]
