@@ -107,7 +107,7 @@ def quiet(workspace: Workspace) -> Iterator[None]:
             if vars(handler).get("stream") in (sys.stdout, sys.stderr):
                 stack.callback(handler.setStream, handler.setStream(_log))
         if "ipykernel" in sys.modules:  # there, the libraries' progress bars are widgets
-            stack.enter_context(patch("tqdm.notebook.display"))
+            stack.enter_context(patch("ipykernel.zmqshell.ZMQDisplayPublisher.publish"))
         stack.enter_context(redirect_stdout(_log))
         stack.enter_context(redirect_stderr(_log))
         try:
