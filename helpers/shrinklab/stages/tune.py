@@ -15,7 +15,7 @@ from shrinklab.stages.download import download
 from shrinklab.storage.data import require_remote
 from shrinklab.storage.whereabouts import announce
 from shrinklab.tuning import preview, with_katib
-from shrinklab.tuning.search import Search, default_point, finished, recipe_search, row_counts
+from shrinklab.tuning.search import Search, default_point, finished, recipe_search
 
 
 def tune(settings: Settings) -> Record:
@@ -49,8 +49,8 @@ def tune(settings: Settings) -> Record:
         else:
             glimpse = Bench(settings.replace(model_id=preview.shortened(settings, 2), prefetched=None))
             study = workspace.folder("records", name, "tune") / f"{identity}.db"
-            fewest = {"num_calibration_samples": row_counts(settings)[0]}
-            measures = hushed(lambda point: glimpse.measure(point | fewest)), hushed(bench.measure)
+            half = {"num_calibration_samples": max(1, settings.num_calibration_samples // 2)}
+            measures = hushed(lambda point: glimpse.measure(point | half)), hushed(bench.measure)
             trials = with_optuna.run(search, study, default, *measures, after_each, settings.seed)
         if not finished(trials):
             errors = [trial["error"] for trial in trials if trial["error"]]

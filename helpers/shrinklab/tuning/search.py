@@ -32,11 +32,6 @@ class Search:
     max_minutes: float
 
 
-def row_counts(settings: Settings) -> list[str]:
-    """The calibration sizes to try, smallest first."""
-    return [str(count) for count in sorted({max(1, settings.num_calibration_samples // part) for part in (4, 2, 1)})]
-
-
 def recipe_search(settings: Settings, base: Record) -> Search:
     """The least KL divergence within a size budget. Size is known beforehand, so the space holds only what fits."""
     plan, weights = make_plan(settings, base), checkpoint.loaded_tensors(Path(base["path"]))
@@ -49,11 +44,12 @@ def recipe_search(settings: Settings, base: Record) -> Search:
     sizes = base["group_sizes"] if scheme == "int4" else [None]
     if not (fitting := [str(size) for size in sizes if ratio(size) <= budget]):
         raise LabError(f"The smallest {scheme} model is {ratio(sizes[0]):.3f} of its base. Raise max_size_ratio.")
+    rows = settings.num_calibration_samples
     space: dict[str, list[str] | Range] = {
         "method": ["matched", "gptq", "awq", "rtn"] if familiar else ["gptq", "rtn"],
         "dampening_frac": Range(0.005, 0.3, log=True),
         "observer": ["minmax", "mse", "imatrix_mse"],
-        "num_calibration_samples": row_counts(settings),
+        "num_calibration_samples": [str(count) for count in sorted({max(1, rows // 4), max(1, rows // 2), rows})],
     }
     if scheme == "int4":
         space["group_size"] = fitting

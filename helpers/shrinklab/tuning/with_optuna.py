@@ -11,7 +11,7 @@ from shrinklab.core.errors import first_line
 from shrinklab.core.workspace import Record
 from shrinklab.tuning.search import Range, Search
 
-HOPELESS = 1.2  # a trial whose preview is this many times the best preview is not run in full
+HOPELESS = 1.15  # a trial whose preview is this many times the best preview is not run in full
 PRUNED_PER_TRIAL = 3
 STATES = {TrialState.COMPLETE: "complete", TrialState.PRUNED: "pruned", TrialState.FAIL: "failed"}
 
