@@ -71,8 +71,25 @@ def _best_span(start: torch.Tensor, end: torch.Tensor) -> tuple[int, int, float,
     return first, last, float(sums[first, last]), float(start.softmax(0)[first] * end.softmax(0)[last])
 
 
+class _TokenScaled(torch.nn.Module):
+    """torch gives a whole batch of activations one int8 scale, which a few huge tokens would make too coarse for the
+    rest. So each token is brought to one size first, and its output is scaled back."""
+
+    def __init__(self, linear: Any) -> None:
+        super().__init__()
+        self.linear, self.bias, linear.bias = linear, linear.bias, None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        size = x.abs().amax(-1, keepdim=True).clamp_(min=1e-12)
+        y = self.linear(x / size).mul_(size)
+        return y if self.bias is None else y.add_(self.bias)
+
+
 def _quantize(encoder: torch.nn.Module) -> None:
-    """int8 weights with a scale for each row, and activations that are scaled as they come."""
+    """int8 weights with a scale for each row, and int8 activations with a scale for each token."""
+    for name, module in list(encoder.named_modules()):
+        if isinstance(module, torch.nn.Linear):
+            encoder.set_submodule(name, _TokenScaled(module))
     with warnings.catch_warnings(action="ignore"):
         quantization = torch.ao.quantization
         quantization.quantize_dynamic(
