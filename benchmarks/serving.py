@@ -2,11 +2,10 @@
 
 import json
 import math
-import os
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -14,7 +13,8 @@ import torch
 from benchmarks import common, scripted
 from shrinklab.core import models, tokens
 from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import Record
+from shrinklab.core.workspace import Record, read_json, write_json
+from shrinklab.load import metrics
 from shrinklab.serving.server import Server
 from shrinklab.stages.load_test import load_test
 from shrinklab.stages.quantize import quantize
@@ -55,36 +55,42 @@ def perplexities(settings: Settings, folder: Path, server: Server) -> tuple[floa
     return math.exp(-sum(ours) / len(ours)), math.exp(-sum(theirs) / len(theirs))
 
 
-def against_guidellm(settings: Settings, server: Server, guidellm: str, tokenizer: Path) -> Iterator[Record]:
-    """Both send the same prompts to the same server, one request at a time and then eight."""
-    for users in (1, 8):
-        record = load_test(settings.replace(endpoint=server.url, users=str(users), load_seconds=20))
-        ours, folder = record["levels"][-1], settings.workspace / "guidellm"
-        folder.mkdir(exist_ok=True)
-        prompts = map(json.loads, (Path(record["raw"]) / "prompts.jsonl").read_bytes().splitlines())
-        rows = [
-            {"prompt": f"{n}.{users}00 {row['text']}", "output_tokens_count": OUTPUT_TOKENS}
-            for n, row in enumerate(prompts)
-        ]
-        (folder / "prompts.json").write_text(json.dumps(rows), encoding="utf-8")
-        options = {
-            "backend": f"kind=openai_http,target={server.url},request_format=/v1/completions",
-            "profile": f"kind=concurrent,streams={users}",
-            "constraint": "kind=max_duration,seconds=22",
-            "data": f"kind=json_file,path={folder / 'prompts.json'}",
-            "tokenizer": f"kind=huggingface_auto,model={tokenizer}",
-            "output": f"kind=json,path={folder / 'out.json'}",
-        }
-        subprocess.run(
-            [guidellm, "run", *(f"--{key}={value}" for key, value in options.items())], check=True, capture_output=True
-        )
-        theirs = json.loads((folder / "out.json").read_bytes())["benchmarks"][0]["metrics"]
+def run_guidellm(program: str, server: Server, users: int, tokenizer: Path, folder: Path) -> Record:
+    rows = [{"prompt": f"{n}.{users} Why is the sea salty?", "output_tokens_count": OUTPUT_TOKENS} for n in range(500)]
+    options = {
+        "backend": f"kind=openai_http,target={server.url},request_format=/v1/completions",
+        "profile": f"kind=concurrent,streams={users}",
+        "constraint": "kind=max_duration,seconds=25",
+        "data": f"kind=json_file,path={write_json(folder / 'prompts.json', rows)}",
+        "tokenizer": f"kind=huggingface_auto,model={tokenizer}",
+        "output": f"kind=json,path={folder / 'out.json'}",
+    }
+    subprocess.run(
+        [program, "run", *(f"--{key}={value}" for key, value in options.items())], check=True, capture_output=True
+    )
+    return read_json(folder / "out.json")["benchmarks"][0]
+
+
+def against_guidellm(settings: Settings, server: Server, program: str, tokenizer: Path) -> Iterator[Record]:
+    """Both load one server at the same time, so both meet the same speed. Ours is read over guidellm's stretch."""
+    for users in (1, 4):
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(run_guidellm, program, server, users, tokenizer, settings.workspace / "guidellm")
+            record = load_test(settings.replace(endpoint=server.url, users=str(users), load_seconds=75))
+        theirs, file = running.result(), Path(record["raw"]) / record["levels"][-1]["file"]
+        raw = [json.loads(line) for line in file.read_bytes().splitlines()]
+        ended = file.stat().st_mtime  # written as the last request ends
+        if theirs["end_time"] > ended:
+            raise RuntimeError("guidellm started too late to share the server with our test.")
+        start = theirs["start_time"] - ended + max(request["end_s"] for request in raw)
+        ours = metrics.summarise(raw, settings.replace(warmup_seconds=start, load_seconds=theirs["duration"]))
+        figures = theirs["metrics"]
         for name, value in {
-            "latency_p50_ms": 1000 * theirs["request_latency"]["successful"]["median"],
-            "tpot_p50_ms": theirs["inter_token_latency_ms"]["successful"]["median"],
-            "output_tokens_per_s": theirs["output_tokens_per_second"]["total"]["mean"],
+            "latency_p50_ms": 1000 * figures["request_latency"]["successful"]["median"],
+            "tpot_p50_ms": figures["inter_token_latency_ms"]["successful"]["median"],
+            "output_tokens_per_s": figures["output_tokens_per_second"]["total"]["mean"],
         }.items():
-            yield {"measure": f"{name}, {users} users, over guidellm's", "ours": ours[name], "peer": value}
+            yield {"measure": f"{name}, {users} users each, over guidellm's", "ours": ours[name], "peer": value}
 
 
 def against_known_delays(settings: Settings) -> Iterator[Record]:
@@ -117,17 +123,6 @@ def middle_rounds(rows: list[Record]) -> Iterator[Record]:
         yield own[len(own) // 2] | {"range": f"{own[0]['ratio']:.3f} to {own[-1]['ratio']:.3f}"}
 
 
-@contextmanager
-def on_cores(cores: list[int]) -> Iterator[None]:
-    """Processes started inside keep these cores."""
-    before = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, cores)
-    try:
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
-
-
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--guidellm", help="the guidellm command, from an environment of its own")
@@ -145,16 +140,10 @@ def main() -> None:
     folder = Path(quantize(settings)["path"])
     rows = [row for _ in range(ROUNDS) for row in speeds(settings, folder)]
     rows += against_known_delays(settings)
-    # Each load generator would slow a server on its own core, and by a different amount.
-    *serving_cores, last_core = sorted(os.sched_getaffinity(0))
-    with on_cores(serving_cores):
-        server = serve(settings)
-    with server:
+    with serve(settings) as server:
         ours, theirs = perplexities(settings, folder, server)
         rows.append({"measure": "perplexity, over the checkpoint's", "ours": ours, "peer": theirs})
-        with on_cores([last_core]):
-            for _ in range(ROUNDS if options.guidellm else 0):
-                rows += against_guidellm(settings, server, options.guidellm, folder)
+        rows += against_guidellm(settings, server, options.guidellm, folder) if options.guidellm else ()
     common.publish("Serving", list(middle_rounds(rows)), options.out / "serving.json")
 
 
