@@ -29,6 +29,13 @@ os.environ.update(
 SMALL = {"profile": "quick", "max_seq_length": 128, "eval_limit": 12, "num_heldout_samples": 6}
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "kubeconfigs" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny("granite") is the folder of a small random model. Tests that change one copy it first."""

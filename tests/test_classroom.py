@@ -117,6 +117,7 @@ def test_thirty_attendees_upload_at_once_and_are_watched_and_reset(evaluated, s3
     assert not [row for row in reset(evaluated, attendees, really=True)["attendees"] if row["items"] or row["problems"]]
 
 
+@pytest.mark.slow
 def test_a_prefix_of_over_a_thousand_objects_is_handled_whole(settings, s3, tmp_path):
     (tmp_path / "many").mkdir()
     for number in range(1010):
@@ -211,6 +212,7 @@ def test_the_classes_keys_reach_their_own_prefix_only(evaluated, s3, tmp_path, m
 
 
 @pytest.mark.parametrize("place", ["folder", "s3"])
+@pytest.mark.slow
 def test_a_latecomer_catches_up_from_what_was_prefetched(settings, s3, tiny, tmp_path, place):
     shelf = tmp_path / "shelf" if place == "folder" else f"s3://{s3.bucket}/prefetched"
     (tmp_path / "sets" / "words").mkdir(parents=True)

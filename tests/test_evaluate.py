@@ -114,6 +114,7 @@ def test_vllm_gets_arguments_that_lm_eval_takes(tmp_path):
 
 
 @kit.needs_shared
+@pytest.mark.slow
 def test_data_dir_serves_the_standard_tasks(evaluated):
     record = evaluate(evaluated.replace(data_dir=kit.SHARED, eval_tasks="arc_easy,gsm8k", eval_limit=2, num_fewshot=0))
     assert [(row["task"], row["questions"]) for row in record["scores"]] == [("arc_easy", 2)] * 2 + [("gsm8k", 2)] * 2

@@ -71,6 +71,7 @@ def test_a_killed_evaluate_leaves_no_half_result(evaluated):
 
 
 @pytest.mark.parametrize(("after", "whole"), [("_stage", True), ("_copy_in", False)])
+@pytest.mark.slow
 def test_a_killed_upload_is_finished_by_the_next(evaluated, s3, after, whole):
     upload(evaluated)
     newer = evaluated.replace(num_calibration_samples=20)

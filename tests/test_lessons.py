@@ -92,6 +92,7 @@ def test_the_gptq_in_02_is_the_solvers():
     )
 
 
+@pytest.mark.slow
 def test_the_wiring_in_11_is_the_commands(tmp_path):
     settings = Settings.of()
     wirings = (functions(cell("11", "wiring"), steps=steps)["wiring"], definition.wiring)

@@ -75,6 +75,7 @@ def test_prompts_are_filtered_and_seeded(settings, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("api", ["openai", "tgi", "triton"])
+@pytest.mark.slow
 def test_each_api_is_timed_to_the_end_of_its_stream(brief, s3, monkeypatch, api):
     monkeypatch.setenv("ENDPOINT_TOKEN", "t0ken")
     with scripted.serving(seen=(seen := [])) as url:
@@ -94,6 +95,7 @@ def test_each_api_is_timed_to_the_end_of_its_stream(brief, s3, monkeypatch, api)
 
 
 @pytest.mark.parametrize(("fault", "message"), [("error", "out of memory"), ("cut", "cut short")])
+@pytest.mark.slow
 def test_a_bad_stream_inside_http_200_is_a_failure(brief, fault, message):
     with scripted.serving(fault) as url:
         (level,) = stage.load_test(brief.replace(endpoint=url, users="1"))["levels"]
@@ -102,6 +104,7 @@ def test_a_bad_stream_inside_http_200_is_a_failure(brief, fault, message):
     )
 
 
+@pytest.mark.slow
 def test_a_dead_endpoint_is_an_error(brief):
     with scripted.serving() as url:
         pass

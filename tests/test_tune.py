@@ -79,6 +79,7 @@ def test_hopeless_trials_are_pruned_and_failures_shown(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_winner_is_a_settings_file_for_notebook_03_and_the_pipeline(int4):
     record = stage.tune(int4)
     assert len(finished(record["trials"])) == 3 and record["trials"][0]["parameters"]["method"] == "matched"
@@ -88,6 +89,7 @@ def test_the_winner_is_a_settings_file_for_notebook_03_and_the_pipeline(int4):
     assert stage.tune(int4.replace(max_trials=1))["trials"] == record["trials"]
 
 
+@pytest.mark.slow
 def test_a_winner_that_is_the_default_is_called_no_better(int4):
     assert stage.tune(int4.replace(max_trials=1))["finding"].startswith("No better than the default")
 
