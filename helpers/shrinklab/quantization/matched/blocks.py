@@ -200,7 +200,10 @@ class _Half:
         if self.options.smooth:
             wanted = self.options.smooth(torch.cat(sums.sample), W, torch.arange(len(s), device=self.device))
             s = self._divide(self.model_norm.weight.data, wanted)
-        self._solve(self.first, W, sums.H, W @ sums.G, s)
+        H = sums.H
+        if self.options.repair:
+            W = solver.retarget(W, H, W @ sums.G, self.options.dampening)
+        self._solve(self.first, W, H, s)
 
     def fit_last_layer(self) -> None:
         """Its target is whatever would make the two streams equal again."""
@@ -226,7 +229,9 @@ class _Half:
                 self._divide(feeder.bias.data, s)
             s = s[source]
         H = sums.H
-        self._solve((self.last,), W, H, sums.G - W @ H, s)
+        if self.options.repair:
+            W = solver.retarget(W, H, sums.G - W @ H, self.options.dampening)
+        self._solve((self.last,), W, H, s)
         for batch, x in zip(self.batches, inputs, strict=True):
             batch.quantized.add_(layer(x), alpha=self.multiplier)
 
@@ -237,11 +242,9 @@ class _Half:
         stored.copy_(torch.where(before == 0, 0, after))
         return torch.where(before == 0, s, before / after)
 
-    def _solve(self, names: tuple[str, ...], W: Tensor, H: Tensor, C: Tensor, s: Tensor) -> None:
+    def _solve(self, names: tuple[str, ...], W: Tensor, H: Tensor, s: Tensor) -> None:
         """The working block stays unsmoothed, with weights that give the same product as the smoothed ones."""
         options = self.options
-        if options.repair:
-            W = solver.retarget(W, H, C, options.dampening)
         codes, scales = solver.quantize(
             W * s, H / s / s[:, None], options.grid, options.dampening, options.search, options.sweeps
         )
