@@ -11,7 +11,7 @@ from pathlib import Path
 from shrinklab.core import kit
 from shrinklab.core.settings import PROFILES
 from shrinklab.core.workspace import Record, write_json
-from shrinklab.lesson.tables import Table
+from shrinklab.reporting.tables import Table
 
 # Holds a processor that has AVX-512 and bfloat16 to what an older one has.
 AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}

@@ -11,7 +11,7 @@ import pytest
 import servers
 import yaml
 
-from shrinklab.classroom import manifests, prefetch, roster, runner
+from shrinklab.classroom import manifests, prefetch, roster
 from shrinklab.classroom.plan import plan
 from shrinklab.classroom.reset import reset
 from shrinklab.classroom.status import status
@@ -19,6 +19,7 @@ from shrinklab.core import checkpoint, programs
 from shrinklab.core import kit as own
 from shrinklab.core.errors import LabError
 from shrinklab.core.workspace import Workspace
+from shrinklab.lesson import runner
 from shrinklab.stages import serve
 from shrinklab.stages.quantize import quantize
 from shrinklab.stages.upload import upload

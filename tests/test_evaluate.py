@@ -16,7 +16,7 @@ from shrinklab.core.errors import LabError, VerdictFailed
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Workspace
 from shrinklab.evaluation import scorer, tasks, verdict
-from shrinklab.lesson import plots, report
+from shrinklab.reporting import plots, report
 from shrinklab.stages.download import download
 from shrinklab.stages.evaluate import evaluate
 from shrinklab.stages.quantize import quantize

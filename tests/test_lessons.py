@@ -13,10 +13,9 @@ import torch
 from test_pipeline import parse
 
 from shrinklab import cli
-from shrinklab.classroom import runner
 from shrinklab.core.kit import MATERIALS
 from shrinklab.core.settings import Settings
-from shrinklab.lesson import exercises
+from shrinklab.lesson import exercises, runner
 from shrinklab.pipeline import definition, steps
 from shrinklab.quantization import recipes
 from shrinklab.quantization.matched import solver

@@ -13,10 +13,10 @@ import kit
 import nbformat
 import pytest
 
-from shrinklab.classroom import runner
 from shrinklab.core.kit import NOTEBOOKS
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Workspace
+from shrinklab.lesson import runner
 from shrinklab.stages.evaluate import evaluate
 from shrinklab.stages.quantize import quantize
 from shrinklab.storage import folders, minio

@@ -18,8 +18,8 @@ from kubeflow_katib_api.models import V1beta1Experiment
 from shrinklab.core import sources
 from shrinklab.core.errors import LabError
 from shrinklab.core.kit import MATERIALS
-from shrinklab.lesson import plots_results
 from shrinklab.pipeline import bundle, definition
+from shrinklab.reporting import plots_results
 from shrinklab.stages import tune as stage
 from shrinklab.stages.download import download
 from shrinklab.stages.quantize import quantize

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import nbformat
 
-from shrinklab.classroom import runner
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import read_json
-from shrinklab.lesson import tables
+from shrinklab.lesson import runner
+from shrinklab.reporting import tables
 
 
 def keep(workspace: Path) -> None:

@@ -14,7 +14,7 @@ from shrinklab.core import sources
 from shrinklab.core.errors import LabError
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Record
-from shrinklab.lesson import tables
+from shrinklab.reporting import tables
 
 LISTS = ("eval_tasks", "users", "rates")
 Show = Callable[[Record, Iterable[object]], None]
@@ -23,7 +23,7 @@ Show = Callable[[Record, Iterable[object]], None]
 def run(arguments: Namespace) -> None:
     values = sources.gather(dict(arguments.p), arguments.f)
     if arguments.command == "run":
-        from shrinklab.classroom import runner
+        from shrinklab.lesson import runner
 
         return runner.run(runner.notebooks(arguments.numbers), runner.combinations(values))
     for name in (name for name, value in values.items() if isinstance(value, list) and name not in LISTS):
@@ -96,7 +96,7 @@ def _serve(arguments: Namespace, settings: Settings, show: Show) -> None:
 
 
 def _load_test(arguments: Namespace, settings: Settings, show: Show) -> None:
-    from shrinklab.lesson import plots, report
+    from shrinklab.reporting import plots, report
     from shrinklab.stages import load_test
 
     if arguments.remove:

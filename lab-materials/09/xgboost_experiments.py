@@ -9,7 +9,7 @@ import argparse
 from shrinklab.cluster import api
 from shrinklab.core.placement import Placement
 from shrinklab.core.workspace import Record
-from shrinklab.lesson import plots_results
+from shrinklab.reporting import plots_results
 from shrinklab.tuning import with_katib
 from shrinklab.tuning.search import Range, Search
 

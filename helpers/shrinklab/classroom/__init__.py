@@ -1,1 +1,1 @@
-"""For the person at the front of the room: batch runs, rosters, planning, status and reset."""
+"""For the person at the front of the room: rosters, planning, prefetching, status and reset."""

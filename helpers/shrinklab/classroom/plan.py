@@ -5,12 +5,13 @@ import math
 import re
 import secrets
 
-from shrinklab.classroom import manifests, runner
+from shrinklab.classroom import manifests
 from shrinklab.classroom.roster import Attendee
 from shrinklab.cluster import api
 from shrinklab.core.errors import LabError
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Record, Workspace, read_json, write_text
+from shrinklab.lesson import runner
 from shrinklab.stages.check import model_size
 
 GB = 1e9

@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from shrinklab.core import checkpoint, hub, texts
+from shrinklab.core import checkpoint, texts
 from shrinklab.core.errors import LabError
 from shrinklab.core.progress import step
 from shrinklab.core.settings import BUNDLED_TASK, BUNDLED_TEXT, Settings
-from shrinklab.core.workspace import Record, Workspace, fingerprint, replacing, write_text
+from shrinklab.core.workspace import Record, Workspace, replacing, write_text
 from shrinklab.evaluation import tasks
 from shrinklab.evaluation.verdict import require_pass
+from shrinklab.lesson.serving import qa_model
 from shrinklab.stages.download import download, shelf_name
 from shrinklab.stages.evaluate import evaluate
 from shrinklab.stages.quantize import quantize
@@ -72,24 +73,6 @@ def _write_data(settings: Settings, folder: Path) -> None:
         for member, task in tasks.load(name, settings).tasks.items() if name != BUNDLED_TASK else ():
             for split, rows in task.dataset.items():
                 write(folder / member / f"{split}.jsonl", rows)
-
-
-def qa_model(settings: Settings) -> Path:
-    """Lesson 07's model as a folder: the one named, or a copy from the shelf or the Hub."""
-    if (own := Path(settings.qa_model_id).expanduser()).is_dir():
-        return own
-    workspace, shelf = Workspace(settings.workspace), Shelf(settings)
-    folder = workspace.folder("base", f"qa-{fingerprint(settings.qa_model_id)[:8]}")
-    if not (folder / ".whole").exists():
-        with step(f"Fetching {settings.qa_model_id}", workspace):
-            if (manifest := shelf.manifest("qa-model")) and manifest["model_id"] == settings.qa_model_id:
-                shelf.get("qa-model", manifest, folder)
-            else:
-                commit, names = hub.listing(settings.qa_model_id, "main")
-                wanted = [n for n in names if "/" not in n and n.endswith((".json", ".txt", "model.safetensors"))]
-                hub.fetch(settings.qa_model_id, commit, wanted, folder)
-        (folder / ".whole").touch()
-    return folder
 
 
 def catch_up(settings: Settings, number: str) -> Record:

@@ -1,1 +1,1 @@
-"""What the notebooks show and ask. No stage imports this."""
+"""The notebook door: running the lessons, and their settings, widgets, exercises and props."""

@@ -4,15 +4,16 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 
-from shrinklab.classroom.prefetch import qa_model
 from shrinklab.cluster import api
-from shrinklab.core import kit, programs
+from shrinklab.core import hub, kit, programs
 from shrinklab.core.progress import step
 from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import Workspace
+from shrinklab.core.workspace import Workspace, fingerprint
 from shrinklab.serving.server import Server
 from shrinklab.storage.connection import Connection
+from shrinklab.storage.shelf import Shelf
 
 
 def has_kserve(settings: Settings) -> bool:
@@ -32,6 +33,24 @@ def per_second(count: int, work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return count / (time.perf_counter() - started)
+
+
+def qa_model(settings: Settings) -> Path:
+    """Lesson 07's model as a folder: the one named, or a copy from the shelf or the Hub."""
+    if (own := Path(settings.qa_model_id).expanduser()).is_dir():
+        return own
+    workspace, shelf = Workspace(settings.workspace), Shelf(settings)
+    folder = workspace.folder("base", f"qa-{fingerprint(settings.qa_model_id)[:8]}")
+    if not (folder / ".whole").exists():
+        with step(f"Fetching {settings.qa_model_id}", workspace):
+            if (manifest := shelf.manifest("qa-model")) and manifest["model_id"] == settings.qa_model_id:
+                shelf.get("qa-model", manifest, folder)
+            else:
+                commit, names = hub.listing(settings.qa_model_id, "main")
+                wanted = [n for n in names if "/" not in n and n.endswith((".json", ".txt", "model.safetensors"))]
+                hub.fetch(settings.qa_model_id, commit, wanted, folder)
+        (folder / ".whole").touch()
+    return folder
 
 
 def start_qa(settings: Settings, int8: bool = False) -> Server:

@@ -8,8 +8,9 @@ import ipywidgets
 
 from shrinklab.core.errors import LabError
 from shrinklab.core.settings import Settings, choices
-from shrinklab.lesson import notebook, tables
-from shrinklab.lesson.style import Chart
+from shrinklab.lesson import notebook
+from shrinklab.reporting import tables
+from shrinklab.reporting.style import Chart
 
 
 def _label() -> dict[str, Any]:

@@ -1,7 +1,7 @@
 import re
 
-from shrinklab.lesson import report
 from shrinklab.pods import gpu
+from shrinklab.reporting import report
 from shrinklab.stages.evaluate import evaluate
 
 

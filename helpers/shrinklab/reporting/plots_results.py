@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shrinklab.core.workspace import Record
-from shrinklab.lesson.style import COLOURS, LIGHT, OTHERS, Chart, bars, chart
+from shrinklab.reporting.style import COLOURS, LIGHT, OTHERS, Chart, bars, chart
 from shrinklab.tuning.search import finished, pareto_front
 
 

@@ -109,7 +109,8 @@ def answers(record: Record) -> Table:
 
 
 def uploaded(record: Record) -> Table:
-    sizes = {"size": megabytes(record["bytes"]), "sent by the last upload": megabytes(record["bytes_sent"])}
+    sent = megabytes(record["bytes_sent"]) if record["bytes_sent"] else "nothing, since every file was there already"
+    sizes = {"size": megabytes(record["bytes"]), "sent by the last upload": sent}
     return facts(f"Stored: {record['output_path']}", {"address": record["url"], "store": record["store"], **sizes})
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Record, Workspace, write_text
-from shrinklab.lesson import tables
+from shrinklab.reporting import tables
 
 STAGES = ("evaluate", "quantize", "upload", "load-test", "tune")
 STYLE = (

@@ -14,7 +14,7 @@ from shrinklab.core.errors import LabError, VerdictFailed
 from shrinklab.core.progress import say
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Record, Workspace, fingerprint, read_json, write_json
-from shrinklab.lesson import report, tables
+from shrinklab.reporting import report, tables
 
 MAIN_JOB = ("00", "01", "03", "04", "05", "11")
 VARYING = ("model_id", "quantization_type", "method")
@@ -101,7 +101,7 @@ def _execute(path: Path, settings: Settings, folder: Path) -> None:
 
 
 def _summarise(settings: Settings) -> None:
-    from shrinklab.lesson import plots
+    from shrinklab.reporting import plots
 
     if records := report.records(settings):
         for stage in ("quantize", "evaluate", "upload"):
@@ -111,7 +111,7 @@ def _summarise(settings: Settings) -> None:
 
 
 def _run_batch(paths: list[Path], runs: list[Settings], workspace: Workspace) -> None:
-    from shrinklab.lesson import plots
+    from shrinklab.reporting import plots
 
     rows: list[Record] = []
     failures = []

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from shrinklab.lesson.style import COLOURS, LIGHT, OTHERS, Chart, bars, chart
+from shrinklab.reporting.style import COLOURS, LIGHT, OTHERS, Chart, bars, chart
 
 METHODS = {"rtn": COLOURS["base"], "gptq": OTHERS[0], "matched": "black"}
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import yaml
 
 from shrinklab.core.workspace import Record
-from shrinklab.lesson import plots_results
-from shrinklab.lesson.style import COLOURS, LIGHT, Chart, bars, chart
+from shrinklab.reporting import plots_results
+from shrinklab.reporting.style import COLOURS, LIGHT, Chart, bars, chart
 
 
 def where_the_bytes_are(record: Record) -> Chart:
