@@ -12,10 +12,9 @@ import torch
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 from benchmarks import common
-from shrinklab.classroom.prefetch import qa_model
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Record
-from shrinklab.lesson.serving import start_qa
+from shrinklab.lesson.serving import qa_model, start_qa
 
 
 def f1(answer: str, reference: str) -> float:
