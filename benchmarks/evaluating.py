@@ -56,11 +56,11 @@ def by_question(scores: Record) -> Record:
 
 
 def score_with_kit(folder: Path, task: str, settings: Settings) -> Record:
-    from shrinklab.core import models
+    from shrinklab.core import arithmetic, models
     from shrinklab.evaluation import scorer
 
     lm = scorer.SharedPrefixLM(models.load_model(folder), models.load_tokenizer(folder))
-    with models.fast_linears():
+    with arithmetic.fast_linears():
         return by_question(tasks.score(lm, tasks.load(task, settings), settings))
 
 

@@ -11,7 +11,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from test_quantize import divergence
 
-from shrinklab.core import models
+from shrinklab.core import arithmetic, models
 from shrinklab.core.errors import LabError, VerdictFailed
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Workspace
@@ -100,7 +100,7 @@ def test_shared_prefixes_give_lm_evals_own_numbers(tiny, layout):
         (q, a) for q in ("Why?", "What is the capital?", "") for a in (" a", " the river", " no, not at all", " a")
     ]
     requests = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
-    with models.fast_linears():
+    with arithmetic.fast_linears():
         ours = scorer.SharedPrefixLM(model, tokenizer).loglikelihood(requests)
     theirs = HFLM(model, tokenizer=tokenizer).loglikelihood(requests)
     torch.testing.assert_close(torch.tensor(ours), torch.tensor(theirs), rtol=1e-4, atol=1e-4)

@@ -14,6 +14,11 @@ GRIDS = [
 ]
 
 
+def loss(W, codes, scales, H):
+    error = (W - solver.dequantize(codes, scales)).double()
+    return (error @ H.double() * error).sum(1)
+
+
 @st.composite
 def layers(draw):
     """Weights and inputs, with dead channels, zero rows, outliers, and often fewer tokens than channels."""
@@ -36,10 +41,17 @@ def test_never_worse_than_plain_rounding_and_always_storable(layer, grid):
     groups = W.view(*scales.shape, -1)
     plain = grid.storable(grid.covering_scales(groups))
     H = solver.damped(X.T @ X, 0.01)
-    assert (
-        solver.loss(W, codes, scales, H) <= solver.loss(W, grid.round_(groups / plain).flatten(1), plain[..., 0], H)
-    ).all()
+    assert (loss(W, codes, scales, H) <= loss(W, grid.round_(groups / plain).flatten(1), plain[..., 0], H)).all()
     assert all(map(torch.equal, (codes, scales), solver.quantize(W, X.T @ X, grid, 0.01)))
+
+
+@given(layers())
+def test_the_ordered_factor_gives_the_hessian_back(layer):
+    H = solver.damped(layer[1].T @ layer[1], 0.01)
+    order, R = solver.ordered_factor(H)
+    assert sorted(order.tolist()) == list(range(len(H))) and torch.equal(R, R.triu())
+    assert H.diagonal()[order[-1]] == H.diagonal().min()
+    assert (R @ R.T - H[order][:, order]).abs().max() <= 1e-5 * H.max()
 
 
 @given(layers())
@@ -68,7 +80,7 @@ def test_gptq_is_the_papers_algorithm_and_much_better_than_rounding():
         rest[:, j:] -= torch.outer((rest[:, j] - 0.4 * expected[:, j]) / U[j, j], U[j, j:])
     R = torch.linalg.cholesky(H.flip(0, 1)).flip(0, 1)
     assert torch.equal(solver.gptq(W.T.contiguous(), R, scales.T, grid).T, expected)
-    assert solver.loss(W, expected, scales, H).sum() < 0.7 * solver.loss(W, grid.round_(W / 0.4), scales, H).sum()
+    assert loss(W, expected, scales, H).sum() < 0.7 * loss(W, grid.round_(W / 0.4), scales, H).sum()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -1,12 +1,11 @@
-"""Loading models and tokenizers, and running them fast on the device at hand."""
+"""Loading models and tokenizers."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+import ctypes
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 
 from shrinklab.core.errors import LabError, first_line
@@ -58,18 +57,7 @@ def load_model(folder: Path, dtype: torch.dtype | str | None = None) -> Any:
     return model.eval().requires_grad_(False)
 
 
-class _OneDnnLinear(torch.overrides.TorchFunctionMode):
-    """Sends large float32 products to oneDNN. torch's default, MKL, leaves an AMD processor's AVX-512 unused."""
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and not kwargs:
-            x, weight, *bias = args
-            if x.dtype == weight.dtype == torch.float32 and x.numel() >= 32 * x.shape[-1]:
-                return torch.ops.mkldnn._linear_pointwise(x, weight, bias[0] if bias else None, "none", [], "")
-        return func(*args, **(kwargs or {}))
-
-
-def fast_linears() -> AbstractContextManager[Any]:
-    """For inference only. Results differ from the default's in the order of their sums alone."""
-    wide = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-    return _OneDnnLinear() if wide and device().type == "cpu" else nullcontext()
+def release_memory() -> None:
+    """glibc keeps freed tensors that lie between live ones, and they can add up to the size of a model."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)

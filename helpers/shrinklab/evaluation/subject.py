@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shrinklab.core import kit, models
+from shrinklab.core import arithmetic, kit, models
 from shrinklab.core.progress import done, step
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Record, Workspace, fingerprint, read_json, write_json, writing
@@ -32,6 +32,7 @@ class Subject:
         if vars(self).pop("model", None) is not None:
             gc.collect()
             torch.cuda.empty_cache()
+            models.release_memory()
 
     def _path(self, suffix: str, *key: Any) -> Path:
         return self.workspace.folder("cache") / f"{fingerprint(self._identity, *key)}.{suffix}"
@@ -49,7 +50,7 @@ class Subject:
         return read_json(self._cached(what, path, lambda partial: write_json(partial, self._fast(compute))))
 
     def _fast(self, compute: Callable[[], Any]) -> Any:
-        with models.fast_linears():
+        with arithmetic.fast_linears():
             return compute()
 
     def reference(self, rows: list[list[int]]) -> Path:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shrinklab.core import models, tokens
+from shrinklab.core import arithmetic, models, tokens
 from shrinklab.core.errors import LabError
 from shrinklab.core.progress import hushed, quiet, step
 from shrinklab.core.settings import Settings
@@ -38,7 +38,7 @@ class Specimen:
             "workspace": settings.workspace / "cache" / "lesson",
         }
         self._settings = with_local_data(settings).replace(model_id=folder, quantization_type="int4", **small)
-        with step("Watching a layer at work", self.workspace), torch.no_grad(), models.fast_linears():
+        with step("Watching a layer at work", self.workspace), torch.no_grad(), arithmetic.fast_linears():
             self._model, tokenizer = models.load_model(folder, torch.float32), models.load_tokenizer(folder)
             rows = tokens.calibration_rows(self._settings, tokenizer, self._model.config)
             self._heldout_rows = tokens.heldout_rows(self._settings, tokenizer, self._model.config)[:8]
@@ -49,6 +49,7 @@ class Specimen:
             self.calibration, self.heldout, self.random = (
                 self._inputs(layer, each) for each in (rows, self._heldout_rows, noise)
             )
+            self._original = self._streams(self._model)
 
     def _inputs(self, layer: Any, rows: list[list[int]]) -> Tensor:
         seen = []
@@ -73,9 +74,9 @@ class Specimen:
         """After each block, how far the int4 model's stream is from the original's, for the median held-out token."""
         with step(f"Quantizing {BLOCKS} blocks by {method}", self.workspace):
             made = hushed(quantize)(self._settings.replace(method=method, output_path=method))
-            with torch.no_grad(), models.fast_linears():
-                old, new = map(self._streams, (self._model, models.load_model(Path(made["path"]), torch.float32)))
-        return ((new - old).norm(dim=-1) / old.norm(dim=-1)).median(1).values.tolist()
+            with torch.no_grad(), arithmetic.fast_linears():
+                gap = self._streams(models.load_model(Path(made["path"]), torch.float32)) - self._original
+        return (gap.norm(dim=-1) / self._original.norm(dim=-1)).median(1).values.tolist()
 
     def _streams(self, model: Any) -> Tensor:
         outputs = (

@@ -1,6 +1,7 @@
 """From a plan to llmcompressor's recipe."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
 from llmcompressor.pipelines.cache import IntermediatesCache
 
+from shrinklab.core.arithmetic import fast_linears
 from shrinklab.quantization.matched.modifier import MatchedModifier
 from shrinklab.quantization.plan import Plan
 
@@ -27,6 +29,13 @@ SMOOTHING = [
 def pinning_only_with_a_gpu() -> AbstractContextManager[Any]:
     """llmcompressor's AWQ pins its cache in memory, which fails on a machine that has no GPU driver."""
     return nullcontext() if torch.cuda.is_available() else patch_attr(IntermediatesCache, "pin_memory", lambda *_: None)
+
+
+@contextmanager
+def hastened(model: Any) -> Iterator[None]:
+    """For the stock methods: faster products, and logits for one token of each row, since nothing reads them."""
+    with fast_linears(), model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, :1]):
+        yield
 
 
 def build_scheme(plan: Plan) -> QuantizationScheme:

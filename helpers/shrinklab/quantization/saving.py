@@ -56,7 +56,7 @@ def save(model: Any, base: Record, folder: Path) -> None:
         shutil.copymode(folder / "config.json", path)
 
 
-def verify(folder: Path, base: Record, plan: Plan) -> Record:
+def verify(folder: Path, base: Record, plan: Plan, tokenizer: Any) -> Record:
     """Read every setting back from the files, and compare their size with the prediction."""
     config, source = read_json(folder / "config.json"), Path(base["path"])
     (group,) = config["quantization_config"]["config_groups"].values()
@@ -85,7 +85,7 @@ def verify(folder: Path, base: Record, plan: Plan) -> Record:
             f"The weights take {size:,} bytes, not the predicted {predicted:,}. Nothing was saved. "
             "Check that the recipe covers every block, and leaves the embeddings and lm_head alone."
         )
-    models.require_same_tokenizer(folder, models.load_tokenizer(source))
+    models.require_same_tokenizer(folder, tokenizer)
     return {"bytes": size, "predicted_bytes": predicted, "base_bytes": base["bytes"]}
 
 

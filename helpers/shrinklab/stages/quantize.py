@@ -1,7 +1,7 @@
 """Quantize a model with llmcompressor. Notebook 03 takes the same three steps as `quantize`, one cell each."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +97,7 @@ class Job:
         """Show progress during `oneshot`, and fail if it gave up on GPTQ for any layer."""
         from loguru import logger
 
-        from shrinklab.quantization.recipes import pinning_only_with_a_gpu
+        from shrinklab.quantization.recipes import hastened, pinning_only_with_a_gpu
 
         if getattr(self.model, "_shrinklab_used", False):
             raise LabError("This model has been through oneshot already. Run the cell with job.load() again first.")
@@ -109,7 +109,7 @@ class Job:
                 block.register_forward_pre_hook(lambda *_, index=index: setattr(progress, "done", index))
             sink = logger.add(fallbacks.append, filter=lambda entry: "Hessian inversion failed" in entry["message"])
             try:
-                with pinning_only_with_a_gpu():
+                with pinning_only_with_a_gpu(), nullcontext() if self.pipeline == "matched" else hastened(self.model):
                     yield
             finally:
                 logger.remove(sink)
@@ -140,7 +140,7 @@ class Job:
             self._refuse_foreign_folder()
             with replacing(self.folder) as fresh:
                 saving.save(self.model, self.base, fresh)
-                sizes = saving.verify(fresh, self.base, self.plan)
+                sizes = saving.verify(fresh, self.base, self.plan, self.tokenizer)
                 write_text(fresh / "README.md", saving.model_card(provenance))
                 names = [path.relative_to(fresh).as_posix() for path in checkpoint.visible_files(fresh)]
                 write_json(fresh / checkpoint.PROVENANCE, provenance | {"files": names})

@@ -5,8 +5,7 @@ output is added to the stream. Only the streams and one block are ever on the de
 """
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +14,7 @@ from compressed_tensors.utils import patch_attr
 from torch import Tensor, nn
 
 from shrinklab.core import progress
+from shrinklab.core.arithmetic import exact_for_bfloat16, linear, working_dtype
 from shrinklab.quantization.matched import solver
 
 BATCH_TOKENS = 1024
@@ -52,14 +52,6 @@ class Batch:
     arguments: list[dict[str, Any]]
 
 
-def working_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it, and float32 elsewhere: emulated bfloat16 is four times slower."""
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-    native = torch.cpu.get_capabilities().get("avx512_bf16") and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    return torch.bfloat16 if native else torch.float32
-
-
 class _Recorder(nn.Module):
     """Stands in for a block, to learn the masks and positions that the model would give it."""
 
@@ -87,17 +79,6 @@ def embed(model: Any, rows: list[Tensor], device: torch.device, weight: float = 
     return batches
 
 
-@contextmanager
-def _exact_for_bfloat16() -> Iterator[None]:
-    """Lets float32 products use bfloat16 or TF32 units. Their sums stay float32, so bfloat16 inputs lose nothing."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("medium")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)
-
-
 class Sums:
     """H = Xᵀ X and G = Yᵀ X for some Y that goes with the inputs, and a sample of the inputs for smoothing."""
 
@@ -112,7 +93,7 @@ class Sums:
         if self._every:
             self.sample.append(x[len(self.sample) % self._every :: self._every].clone())
         strip = max(192, x.shape[1] // 4)
-        with _exact_for_bfloat16():
+        with exact_for_bfloat16():
             if y is not None:
                 self.G += (y.flatten(0, 1) * weights).T @ x
             for start in range(0, x.shape[1], strip):  # H is symmetric, so the part above the diagonal is skipped
@@ -125,9 +106,10 @@ class Sums:
         return self._lower.tril() + self._lower.tril(-1).T
 
 
-def plain_copy(module: nn.Module) -> Any:
-    """A copy without llmcompressor's wrappers around `forward`."""
-    duplicate = copy.deepcopy(module)
+def plain_copy(module: nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+    """A copy without llmcompressor's wrappers around `forward`. Weights that need no converting are shared."""
+    weights = {id(each): nn.Parameter(each.to(device, dtype), requires_grad=False) for each in module.parameters()}
+    duplicate = copy.deepcopy(module, weights).to(device)
     for part in duplicate.modules():
         vars(part).pop("forward", None)
     return duplicate
@@ -140,7 +122,7 @@ def fit(model: Any, batches: list[Batch], options: Options) -> dict[Any, Fitted]
     if not options.repair:  # one stream is enough
         batches = [replace(batch, original=batch.quantized) for batch in batches]
     for index, block in enumerate(model.model.layers):
-        working = plain_copy(block)
+        working = copy.deepcopy(plain_copy(block, batches[0].original.device))
         for names in HALVES:
             half = _Half(block, working, names, index, batches, options, fitted)
             half.fit_first_layers()
@@ -166,8 +148,8 @@ class _Half:
         self.index, self.batches, self.options, self.fitted = index, batches, options, fitted
         self.device = batches[0].original.device
         self.dtype = working_dtype(self.device)
-        self.norm = getattr(working, norm).to(self.device, torch.float32)
-        self.inner = getattr(working, inner).to(self.device, self.dtype)
+        self.norm = getattr(working, norm).float()
+        self.inner = getattr(working, inner).to(self.dtype)
 
     def _run(self, x: Tensor, batch: Batch) -> Tensor:
         if self.last != "o_proj":
@@ -202,7 +184,8 @@ class _Half:
             s = self._divide(self.model_norm.weight.data, wanted)
         H = sums.H
         if self.options.repair:
-            W = solver.retarget(W, H, W @ sums.G, self.options.dampening)
+            # Repairing the identity, and then applying W, gives the same for less: these layers have many rows.
+            W = linear(W, solver.retarget(torch.eye(len(H), device=self.device), H, sums.G, self.options.dampening).T)
         self._solve(self.first, W, H, s)
 
     def fit_last_layer(self) -> None:
@@ -230,7 +213,7 @@ class _Half:
             s = s[source]
         H = sums.H
         if self.options.repair:
-            W = solver.retarget(W, H, sums.G - W @ H, self.options.dampening)
+            W = solver.retarget(W, H, sums.G - linear(W, H), self.options.dampening)
         self._solve((self.last,), W, H, s)
         for batch, x in zip(self.batches, inputs, strict=True):
             batch.quantized.add_(layer(x), alpha=self.multiplier)

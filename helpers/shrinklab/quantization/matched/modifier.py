@@ -72,7 +72,7 @@ class MatchedModifier(Modifier, QuantizationMixin):
     def fit(self, model: Any, rows: list[torch.Tensor]) -> None:
         options, device = self._options(model.dtype), models.device()
         model.eval()
-        written = writing.write_rows(model, rows, device) if self.effort == "high" else []
+        written = writing.write_rows(model, rows, device, self.effort) if options.repair else []
         weight = writing.SHARE * sum(map(len, rows)) / max(1, sum(map(len, written)))
         batches = blocks.embed(model, rows, device) + blocks.embed(model, written, device, min(1, weight))
         try:
@@ -81,12 +81,15 @@ class MatchedModifier(Modifier, QuantizationMixin):
             raise LabError(
                 "A layer's Hessian is singular or not finite. Give more calibration text, or raise dampening_frac."
             ) from error
-        for layer, own in fitted.items():
+        del batches
+        while fitted:
+            layer, own = fitted.popitem()
             # In 16 bits, code times scale would not always divide back into the same code.
             layer.weight.data = solver.dequantize(own.codes, own.scales).to(layer.weight.device)
             layer.weight_scale.data = own.scales.to(layer.weight.device)
             compress_module(layer)
             layer.weight_scale.data = layer.weight_scale.data.to(options.grid.scale_dtype)
+            models.release_memory()
         model.apply(enable_quantization)
 
 

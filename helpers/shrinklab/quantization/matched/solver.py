@@ -14,9 +14,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shrinklab.core.arithmetic import linear
+
 STEP = 0.6  # the share of the repair that is made: all of it would fit the calibration text too closely
 RIDGE = 3.0  # the repair's damping, as a multiple of the rounding's
 BLOCK = 32  # columns rounded between two updates of all the rest
+CHUNKS = 16  # steps in which the columns are put in order
 CLIPS = (1.0, 1.05, 0.95, 0.9, 0.85, 0.8)
 
 
@@ -61,20 +64,21 @@ def retarget(W: Tensor, H: Tensor, C: Tensor, dampening: float) -> Tensor:
     return W + STEP * torch.cholesky_solve(C.T, torch.linalg.cholesky(damped(H, RIDGE * dampening))).T
 
 
-def reordered(H: Tensor, order: Tensor) -> Tensor:
-    return H.index_select(0, order).gather(1, order.expand(len(H), -1))
+def ordered_factor(H: Tensor) -> tuple[Tensor, Tensor]:
+    """An order for the columns, and the upper triangular R with H = R Rᵀ in that order.
 
-
-def rounding_order(H: Tensor, chunks: int = 8) -> Tensor:
-    """Last come the columns whose error costs least, given those after them. Nothing is left to absorb theirs."""
-    left, order, size = torch.arange(len(H), device=H.device), [], -(-len(H) // chunks)
-    while len(left):
-        ranked = H.diagonal().argsort(stable=True)
-        H, left = reordered(H, ranked), left[ranked]
-        explained = torch.linalg.solve_triangular(torch.linalg.cholesky(H[:size, :size]), H[:size, size:], upper=False)
-        order.append(left[:size])
-        H, left = H[size:, size:].addmm_(explained.T, explained, alpha=-1), left[size:]
-    return torch.cat(order).flip(0)
+    Last come the columns whose error costs least, given those after them, since nothing is left to absorb theirs.
+    This is Cholesky's method, run from the end, which at each step takes the columns that have least variance left.
+    """
+    size, variance = -(-len(H) // CHUNKS), H.diagonal().clone()
+    order, R = H.new_empty(len(H), dtype=torch.long), torch.empty_like(H)
+    for end in range(len(H), 0, -size):
+        chosen = variance.argsort(stable=True)[: min(size, end)]
+        unexplained = H[chosen] - linear(R[:, end:], R[chosen, end:]).T
+        rows = torch.linalg.solve_triangular(torch.linalg.cholesky(unexplained[:, chosen]), unexplained, upper=False)
+        order[end - len(chosen) : end], R[:, end - len(chosen) : end] = chosen.flip(0), rows.flip(0).T
+        variance.sub_(rows.square_().sum(0))[chosen] = torch.inf
+    return order, R[order].triu_()
 
 
 def choose_scales(W: Tensor, cost: Tensor, grid: Grid, clips: tuple[float, ...]) -> Tensor:
@@ -141,9 +145,8 @@ def quantize(
 ) -> tuple[Tensor, Tensor]:
     """Codes and scales for W. A row on which plain rounding does better keeps that."""
     H = damped(H, dampening)
-    order = rounding_order(H)
+    order, R = ordered_factor(H)
     restore = order.argsort()
-    R = torch.linalg.cholesky(reordered(H, order.flip(0))).flip(0, 1)
     cost = R.diagonal().square()[restore] if search == "imatrix_mse" else torch.ones_like(H[0])
     scales = choose_scales(W, cost, grid, CLIPS[:1] if search == "minmax" or grid.bits == 8 else CLIPS)
     width = W.shape[1] // scales.shape[1]
@@ -154,11 +157,6 @@ def quantize(
 
     plain_scales = grid.storable(grid.covering_scales(W.view(*scales.shape, width)))
     plain_codes = grid.round_(W.view(*scales.shape, width) / plain_scales).flatten(1)
-    keep = (loss(W, codes, scales, H) <= loss(W, plain_codes, plain_scales[..., 0], H))[:, None]
+    own, plain = dequantize(codes, scales).sub_(W), dequantize(plain_codes, plain_scales[..., 0]).sub_(W)
+    keep = linear(plain - own, H).mul_(plain + own).sum(1, keepdim=True) >= 0  # p H pᵀ - o H oᵀ, in one product
     return torch.where(keep, codes, plain_codes), torch.where(keep, scales, plain_scales[..., 0])
-
-
-def loss(W: Tensor, codes: Tensor, scales: Tensor, H: Tensor) -> Tensor:
-    """Each row's squared error in the output."""
-    error = W - dequantize(codes, scales)
-    return (error @ H * error).sum(1)
