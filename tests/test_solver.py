@@ -70,6 +70,18 @@ def test_smoothing_is_finite_and_bounded(layer):
         assert len(s) == W.shape[1] // 2 and (s >= 1 / smoothing.LIMIT).all() and (s <= smoothing.LIMIT).all()
 
 
+def test_the_sink_correction_restores_first_tokens_and_spares_the_rest():
+    torch.manual_seed(0)
+    W, X, grid = torch.randn(8, 64), torch.randn(2000, 64), solver.Grid(8)
+    firsts = 0.1 * torch.randn(64) + 0.005 * torch.randn(16, 64)
+    firsts[:, 5] = 100
+    scales = grid.covering_scales(firsts)
+    rounded = grid.round_(firsts / scales) * scales
+    extra = solver.sink_correction(W, X.T @ X + firsts.T @ firsts, firsts, grid, 0.05)
+    before, after = ((rounded @ weights.T - firsts @ W.T).norm() for weights in (W, W + extra))
+    assert after < 0.1 * before and (X @ extra.T).norm() < 0.005 * (X @ W.T).norm()
+
+
 def test_gptq_is_the_papers_algorithm_and_much_better_than_rounding():
     torch.manual_seed(0)
     W, X = torch.randn(8, 96).double(), (torch.randn(500, 96) @ torch.randn(96, 96)).double()

@@ -34,6 +34,7 @@ class Options:
     smooth: Callable[[Tensor, Tensor, Tensor], Tensor] | None
     sweeps: int = 0
     repair: bool = True
+    int8_inputs: bool = False
 
 
 @dataclass
@@ -171,9 +172,10 @@ class _Half:
     def fit_first_layers(self) -> None:
         """They read the same input, so they share one Hessian. Their target is what the original's gave."""
         W = self._weights(self.first)
-        sums = self._sums(W.shape[1], W.shape[1])
+        sums, firsts = self._sums(W.shape[1], W.shape[1]), []
         for batch in self.batches:
             x, gap = self._normed(batch.quantized), None
+            firsts.append(x[:, 0].clone())
             if self.options.repair:
                 gap = (original := self._normed(batch.original)) - x
                 batch.original.add_(self._run(original, batch), alpha=self.multiplier)
@@ -186,7 +188,9 @@ class _Half:
         if self.options.repair:
             # Repairing the identity, and then applying W, gives the same for less: these layers have many rows.
             W = linear(W, solver.retarget(torch.eye(len(H), device=self.device), H, sums.G, self.options.dampening).T)
-        self._solve(self.first, W, H, s)
+        # The last MLPs must cancel the first token's huge channel almost exactly. Attention forgives more.
+        corrected = self.options.int8_inputs and self.last == "down_proj"
+        self._solve(self.first, W, H, s, torch.cat(firsts) if corrected else None)
 
     def fit_last_layer(self) -> None:
         """Its target is whatever would make the two streams equal again."""
@@ -225,14 +229,16 @@ class _Half:
         stored.copy_(torch.where(before == 0, 0, after))
         return torch.where(before == 0, s, before / after)
 
-    def _solve(self, names: tuple[str, ...], W: Tensor, H: Tensor, s: Tensor) -> None:
-        """The working block stays unsmoothed, with weights that give the same product as the smoothed ones."""
-        options = self.options
+    def _solve(self, names: tuple[str, ...], W: Tensor, H: Tensor, s: Tensor, firsts: Tensor | None = None) -> None:
+        """The working block's inputs are neither smoothed nor rounded, so its weights leave out what is for that."""
+        options, W, H = self.options, W * s, H / s / s[:, None]
+        extra = 0 if firsts is None else solver.sink_correction(W, H, firsts / s, options.grid, options.dampening)
         codes, scales = solver.quantize(
-            W * s, H / s / s[:, None], options.grid, options.dampening, options.search, options.sweeps
+            W.add_(extra), H, options.grid, options.dampening, options.search, options.sweeps
         )
         sizes = [getattr(self.inner, name).out_features for name in names]
-        for name, own_codes, own_scales in zip(names, codes.split(sizes), scales.split(sizes), strict=True):
-            getattr(self.inner, name).weight.copy_(solver.dequantize(own_codes, own_scales) / s)
+        parts = (each.split(sizes) for each in (codes, scales, solver.dequantize(codes, scales).sub_(extra).div_(s)))
+        for name, own_codes, own_scales, weight in zip(names, *parts, strict=True):
+            getattr(self.inner, name).weight.copy_(weight)
             kept = own_codes.to("cpu", torch.float8_e4m3fn if options.grid.floating else torch.int8)
             self.fitted[getattr(self.model_inner, name)] = Fitted(kept, own_scales.cpu().clone())

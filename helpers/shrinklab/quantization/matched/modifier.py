@@ -59,14 +59,15 @@ class MatchedModifier(Modifier, QuantizationMixin):
         (scheme,) = self.resolved_config.config_groups.values()
         weights, smooth = scheme.weights, None
         grid = solver.Grid(weights.num_bits, weights.group_size, weights.type == "float", dtype)
-        if scheme.input_activations and weights.num_bits == 8 and not grid.floating and self.smoothing_strength != 0:
+        int8_inputs = bool(scheme.input_activations) and weights.num_bits == 8 and not grid.floating
+        if int8_inputs and self.smoothing_strength != 0:
             strength = self.smoothing_strength
             smooth = partial(smoothing.smoothquant, strength=strength) if strength else smoothing.solve
         search = (weights.observer or "imatrix_mse").removeprefix("memoryless_")
         high = self.effort == "high"
         # Nearly all of int8's error is noise from rounding activations, which no change to the weights can repair.
         repair = high or grid.bits == 4 or grid.floating
-        return blocks.Options(grid, self.dampening_frac, search, smooth, sweeps=2 * high, repair=repair)
+        return blocks.Options(grid, self.dampening_frac, search, smooth, 2 * high, repair, int8_inputs)
 
     @torch.no_grad()
     def fit(self, model: Any, rows: list[torch.Tensor]) -> None:
