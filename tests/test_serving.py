@@ -16,6 +16,7 @@ import pytest
 import schemas
 import servers
 import torch
+from compressed_tensors.quantization import disable_quantization
 
 from shrinklab.core import models, programs
 from shrinklab.core.errors import LabError
@@ -69,6 +70,7 @@ def test_the_engine_agrees_with_transformers(settings, tmp_path, layout, scheme)
         ).json()
     assert ids == models.load_tokenizer(folder)(text).input_ids
     top = answer["completion_probabilities"][0]["top_logprobs"]
+    model.apply(disable_quantization)  # the engine takes the weights, and leaves out the scheme's rounding of inputs
     expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1)[[each["id"] for each in top]]
     torch.testing.assert_close(torch.tensor([each["logprob"] for each in top]), expected, atol=0.1, rtol=0)
 
