@@ -107,9 +107,12 @@ class Sums:
         return self._lower.tril() + self._lower.tril(-1).T
 
 
-def plain_copy(module: nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> Any:
-    """A copy without llmcompressor's wrappers around `forward`. Weights that need no converting are shared."""
-    weights = {id(each): nn.Parameter(each.to(device, dtype), requires_grad=False) for each in module.parameters()}
+def plain_copy(module: nn.Module, device: torch.device, dtype: torch.dtype | None = None, share: bool = False) -> Any:
+    """A copy without llmcompressor's wrappers around `forward`. `share` saves copying weights that are only read."""
+    weights = {
+        id(each): nn.Parameter(each.to(device, dtype, copy=not share), requires_grad=False)
+        for each in module.parameters()
+    }
     duplicate = copy.deepcopy(module, weights).to(device)
     for part in duplicate.modules():
         vars(part).pop("forward", None)
@@ -123,7 +126,7 @@ def fit(model: Any, batches: list[Batch], options: Options) -> dict[Any, Fitted]
     if not options.repair:  # one stream is enough
         batches = [replace(batch, original=batch.quantized) for batch in batches]
     for index, block in enumerate(model.model.layers):
-        working = copy.deepcopy(plain_copy(block, batches[0].original.device))
+        working = plain_copy(block, batches[0].original.device)
         for names in HALVES:
             half = _Half(block, working, names, index, batches, options, fitted)
             half.fit_first_layers()
@@ -172,10 +175,9 @@ class _Half:
     def fit_first_layers(self) -> None:
         """They read the same input, so they share one Hessian. Their target is what the original's gave."""
         W = self._weights(self.first)
-        sums, firsts = self._sums(W.shape[1], W.shape[1]), []
+        sums = self._sums(W.shape[1], W.shape[1])
         for batch in self.batches:
             x, gap = self._normed(batch.quantized), None
-            firsts.append(x[:, 0].clone())
             if self.options.repair:
                 gap = (original := self._normed(batch.original)) - x
                 batch.original.add_(self._run(original, batch), alpha=self.multiplier)
@@ -189,8 +191,10 @@ class _Half:
             # Repairing the identity, and then applying W, gives the same for less: these layers have many rows.
             W = linear(W, solver.retarget(torch.eye(len(H), device=self.device), H, sums.G, self.options.dampening).T)
         # The last MLPs must cancel the first token's huge channel almost exactly. Attention forgives more.
-        corrected = self.options.int8_inputs and self.last == "down_proj"
-        self._solve(self.first, W, H, s, torch.cat(firsts) if corrected else None)
+        firsts = None
+        if self.options.int8_inputs and self.last == "down_proj":
+            firsts = self._normed(torch.cat([batch.quantized[:, 0] for batch in self.batches]))
+        self._solve(self.first, W, H, s, firsts)
 
     def fit_last_layer(self) -> None:
         """Its target is whatever would make the two streams equal again."""

@@ -65,7 +65,7 @@ class MatchedModifier(Modifier, QuantizationMixin):
             smooth = partial(smoothing.smoothquant, strength=strength) if strength else smoothing.solve
         search = (weights.observer or "imatrix_mse").removeprefix("memoryless_")
         high = self.effort == "high"
-        # Nearly all of int8's error is noise from rounding activations, which no change to the weights can repair.
+        # Nearly all of int8's error is noise from rounding activations, which a second stream cannot repair.
         repair = high or grid.bits == 4 or grid.floating
         return blocks.Options(grid, self.dampening_frac, search, smooth, 2 * high, repair, int8_inputs)
 

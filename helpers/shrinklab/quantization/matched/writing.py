@@ -20,7 +20,7 @@ TOP_K = 100
 
 
 def write_rows(model: Any, rows: list[Tensor], device: torch.device, effort: str) -> list[Tensor]:
-    writer = plain_copy(model, device, working_dtype(device))
+    writer = plain_copy(model, device, working_dtype(device), share=True)
     writer.set_attn_implementation("eager")  # the fused kernel is slow on one token at a time
     generator, (count, length) = torch.Generator().manual_seed(0), AMOUNTS[effort]
     length, kinds = min(length, max(map(len, rows))), []
