@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
+VNNI = AVX512 and bool(torch.cpu.get_capabilities().get("avx512_vnni"))  # without it, int8 products are slow
 
 
 def working_dtype(device: torch.device) -> torch.dtype:
@@ -32,9 +33,20 @@ def exact_for_bfloat16() -> Iterator[None]:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x weightᵀ + bias, with no gradient. torch's default for float32, MKL, leaves an AMD's AVX-512 unused."""
     suited = AVX512 and x.is_cpu and weight.is_cpu and x.dtype == weight.dtype == torch.float32
-    if suited and x.numel() >= 32 * x.shape[-1] > 0:
+    if suited and x.numel() > x.shape[-1] > 0:
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
+
+
+def int8_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes, and a scale for each row, as compressed-tensors rounds a token's activations."""
+    scales = x.abs().amax(-1, keepdim=True).div_(127.5).clamp_(min=1e-30)
+    return (x / scales).round_().clamp_(-128, 127).to(torch.int8), scales
+
+
+def int8_linear(x: Tensor, x_scales: Tensor, weight: Tensor, weight_scales: Tensor) -> Tensor:
+    """`linear` of two matrices of codes. The sums are exact, and with VNNI three times as fast as float32's."""
+    return torch._int_mm(x, weight.T).float().mul_(x_scales).mul_(weight_scales.T)
 
 
 def _learning(*tensors: Tensor | None) -> bool:

@@ -14,8 +14,9 @@ from compressed_tensors.utils import patch_attr
 from torch import Tensor, nn
 
 from shrinklab.core import progress
-from shrinklab.core.arithmetic import exact_for_bfloat16, linear, working_dtype
+from shrinklab.core.arithmetic import linear, working_dtype
 from shrinklab.quantization.matched import solver
+from shrinklab.quantization.matched.sums import Sums
 
 BATCH_TOKENS = 1024
 SMOOTHING_TOKENS = 4096
@@ -78,33 +79,6 @@ def embed(model: Any, rows: list[Tensor], device: torch.device, weight: float = 
             ]
             batches.append(Batch(weight**0.5 * real.to(device), hidden, hidden.clone(), arguments))
     return batches
-
-
-class Sums:
-    """H = Xᵀ X and G = Yᵀ X for some Y that goes with the inputs, and a sample of the inputs for smoothing."""
-
-    def __init__(self, inputs: int, outputs: int, device: torch.device, every: int) -> None:
-        self._lower, self.G = torch.zeros(inputs, inputs, device=device), torch.zeros(outputs, inputs, device=device)
-        self.sample: list[Tensor] = []
-        self._every = every
-
-    def add(self, x: Tensor, y: Tensor | None, weights: Tensor) -> None:
-        weights = weights.to(x.dtype).view(-1, 1)
-        x = (x.flatten(0, 1) * weights).float()
-        if self._every:
-            self.sample.append(x[len(self.sample) % self._every :: self._every].clone())
-        strip = max(192, x.shape[1] // 4)
-        with exact_for_bfloat16():
-            if y is not None:
-                self.G += (y.flatten(0, 1) * weights).T @ x
-            for start in range(0, x.shape[1], strip):  # H is symmetric, so the part above the diagonal is skipped
-                self._lower[start : start + strip, : start + strip] += (
-                    x[:, start : start + strip].T @ x[:, : start + strip]
-                )
-
-    @property
-    def H(self) -> Tensor:
-        return self._lower.tril() + self._lower.tril(-1).T
 
 
 def plain_copy(module: nn.Module, device: torch.device, dtype: torch.dtype | None = None, share: bool = False) -> Any:
@@ -186,7 +160,7 @@ class _Half:
         if self.options.smooth:
             wanted = self.options.smooth(torch.cat(sums.sample), W, torch.arange(len(s), device=self.device))
             s = self._divide(self.model_norm.weight.data, wanted)
-        H = sums.H
+        H = sums.hessian()
         if self.options.repair:
             # Repairing the identity, and then applying W, gives the same for less: these layers have many rows.
             W = linear(W, solver.retarget(torch.eye(len(H), device=self.device), H, sums.G, self.options.dampening).T)
@@ -219,7 +193,7 @@ class _Half:
             if feeder.bias is not None:
                 self._divide(feeder.bias.data, s)
             s = s[source]
-        H = sums.H
+        H = sums.hessian()
         if self.options.repair:
             W = solver.retarget(W, H, sums.G - linear(W, H), self.options.dampening)
         self._solve((self.last,), W, H, s)
@@ -235,7 +209,7 @@ class _Half:
 
     def _solve(self, names: tuple[str, ...], W: Tensor, H: Tensor, s: Tensor, firsts: Tensor | None = None) -> None:
         """The working block's inputs are neither smoothed nor rounded, so its weights leave out what is for that."""
-        options, W, H = self.options, W * s, H / s / s[:, None]
+        options, W, H = self.options, W * s, H.div_(s).div_(s[:, None])
         extra = 0 if firsts is None else solver.sink_correction(W, H, firsts / s, options.grid, options.dampening)
         codes, scales = solver.quantize(
             W.add_(extra), H, options.grid, options.dampening, options.search, options.sweeps

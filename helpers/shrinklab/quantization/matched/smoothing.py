@@ -12,17 +12,21 @@ from torch import Tensor
 
 WEIGHT_SHARE = 0.5  # GPTQ cancels part of the weights' noise, and none of the activations'
 ROUNDS = 8
-SQUARINGS = 2
 LIMIT = 64.0  # keeps smoothed float16 norms and scales in range, and dead channels harmless
 
 
-def _peak_shares(squares: Tensor) -> Tensor:
-    """Each column's part in the sum of the rows' peaks. The peak is softened, so a near miss also counts."""
-    peaks = squares.amax(1, keepdim=True).clamp_(min=1e-30)
-    nearness = (squares / peaks).clamp_(min=1e-4)
-    for _ in range(SQUARINGS):
-        nearness.square_()
-    return (peaks / nearness.sum(1, keepdim=True))[:, 0] @ nearness
+class _Rows:
+    """The squares of a matrix whose columns are scaled. A row's peak is its 8-norm, so that a near miss also counts."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        squares = matrix.square()
+        self._sizes, self._largest = squares.sum(0), squares.amax(1).clamp_(min=1e-30)
+        self._powers = squares.div_(self._largest[:, None]).clamp_(min=1e-6).square_().square_()
+
+    def shares(self, factors: Tensor) -> tuple[Tensor, Tensor]:
+        """Each column's part in the sum of the rows' peaks, and in the sum of everything."""
+        sums = self._powers @ factors**4
+        return (self._largest / sums**0.75) @ self._powers * factors**4, self._sizes * factors
 
 
 def _by_source(values: Tensor, source: Tensor) -> Tensor:
@@ -32,15 +36,15 @@ def _by_source(values: Tensor, source: Tensor) -> Tensor:
 
 def solve(X: Tensor, W: Tensor, source: Tensor) -> Tensor:
     """One scale for each channel of the layer before. Input j comes from channel source[j], which heads may share."""
-    X2, W2, s2 = X.square(), W.square(), X.new_ones(int(source.max()) + 1)
+    inputs, weights, s = _Rows(X), _Rows(W), X.new_ones(int(source.max()) + 1)
     for _ in range(ROUNDS):
-        x, w = X2 / s2[source], W2 * s2[source]
-        x_peak, x_size, w_peak, w_size = _peak_shares(x), x.sum(0), WEIGHT_SHARE * _peak_shares(w), w.sum(0)
+        (x_peak, x_size), (w_peak, w_size) = inputs.shares(s[source] ** -2), weights.shares(s[source] ** 2)
+        w_peak *= WEIGHT_SHARE
         # What each channel adds to the noise through 1 / s², and through s². At the minimum the two are equal.
         falling = _by_source(x_peak * w_size.sum() + w_peak.sum() * x_size, source).sum(1)
         rising = _by_source(x_peak.sum() * w_size + w_peak * x_size.sum(), source).sum(1)
-        s2 = s2 * ((falling + 1e-30) / (rising + 1e-30)) ** (1 / (2**SQUARINGS + 1))
-    return _bounded(s2.sqrt())
+        s = _bounded(s * ((falling + 1e-30) / (rising + 1e-30)) ** 0.1)
+    return s
 
 
 def smoothquant(X: Tensor, W: Tensor, source: Tensor, strength: float) -> Tensor:

@@ -83,13 +83,15 @@ def ordered_factor(H: Tensor) -> tuple[Tensor, Tensor]:
     This is Cholesky's method, run from the end, which at each step takes the columns that have least variance left.
     """
     size, variance = -(-len(H) // CHUNKS), H.diagonal().clone()
-    order, R = H.new_empty(len(H), dtype=torch.long), torch.empty_like(H)
+    order, R = torch.arange(len(H), device=H.device), torch.empty_like(H)
     for end in range(len(H), 0, -size):
-        chosen = variance.argsort(stable=True)[: min(size, end)]
-        unexplained = H[chosen] - linear(R[:, end:], R[chosen, end:]).T
-        rows = torch.linalg.solve_triangular(torch.linalg.cholesky(unexplained[:, chosen]), unexplained, upper=False)
-        order[end - len(chosen) : end], R[:, end - len(chosen) : end] = chosen.flip(0), rows.flip(0).T
-        variance.sub_(rows.square_().sum(0))[chosen] = torch.inf
+        start = max(0, end - size)
+        order[:end] = left = order[variance[order[:end]].argsort(descending=True, stable=True)]
+        done = R[left, end:]
+        unexplained = H[left[start:]][:, left].T - linear(done, done[start:])
+        corner = torch.linalg.cholesky(unexplained[start:].flip(0, 1)).flip(0, 1)
+        R[left, start:end] = columns = torch.linalg.solve_triangular(corner.T, unexplained, upper=False, left=False)
+        variance[left] -= columns.square_().sum(1)
     return order, R[order].triu_()
 
 
@@ -97,6 +99,8 @@ def choose_scales(W: Tensor, cost: Tensor, grid: Grid, clips: tuple[float, ...])
     """For each group, the scale with the least rounding error, where an error in column j costs cost[j]."""
     groups = W.view(len(W), -1, grid.group_size or W.shape[1])
     candidates = grid.storable(grid.covering_scales(groups) * W.new_tensor(clips))
+    if len(clips) == 1:
+        return candidates[..., 0]
     errors = [
         grid.round_(groups / scale).mul_(scale).sub_(groups).square_().mul_(cost.view(groups.shape[1:])).sum(-1)
         for scale in candidates.split(1, -1)
@@ -110,13 +114,16 @@ def gptq(W: Tensor, R: Tensor, scales: Tensor, grid: Grid) -> Tensor:
     H = R Rᵀ with R upper triangular. Column j is then best rounded from W_j + Σ_{i<j} (W_i - Q_i) R_ij / R_jj, which is
     the paper's update with no need for H's inverse. W and scales come transposed, so that a column is contiguous.
     """
-    feedback, codes, errors = R / R.diagonal(), W.clone(), torch.empty_like(W)
+    codes, errors = W.clone(), torch.empty_like(W)
     for start in range(0, len(W), BLOCK):
-        block = slice(start, start + BLOCK)
-        pending = codes[block].addmm_(feedback[:start, block].T, errors[:start])
-        inner = feedback[block, block].triu(1)
+        # Pass on the errors of the last 1, 2, 4... blocks to as many that follow. Most of the work is then in a few
+        # large products, and every block has heard from all before it.
+        reach = BLOCK * (start // BLOCK & -(start // BLOCK))
+        before, after, block = slice(start - reach, start), slice(start, start + reach), slice(start, start + BLOCK)
+        codes[after] += linear((R[before, after] / R.diagonal()[after]).T, errors[before].T)
+        pending, shares = codes[block], (R[block, block] / R.diagonal()[block]).triu_(1)
         for code, weight, scale, error, share in zip(
-            pending, W[block], scales[block], errors[block], inner, strict=True
+            pending, W[block], scales[block], errors[block], shares, strict=True
         ):
             torch.addcmul(weight, grid.round_(code.div_(scale)), scale, value=-1, out=error)
             pending.addr_(share, error)
@@ -162,7 +169,7 @@ def quantize(
     cost = R.diagonal().square()[restore] if search == "imatrix_mse" else torch.ones_like(H[0])
     scales = choose_scales(W, cost, grid, CLIPS[:1] if search == "minmax" or grid.bits == 8 else CLIPS)
     width = W.shape[1] // scales.shape[1]
-    codes = gptq(W.T[order].contiguous(), R, scales.T[order // width].contiguous(), grid)[restore].T.contiguous()
+    codes = gptq(W.T.contiguous()[order], R, scales.T.contiguous()[order // width], grid)[restore].T.contiguous()
     for _ in range(sweeps):
         scales = refit_scales(W, H, codes, scales, grid)
         codes = polish(W.T, H, codes.T.contiguous(), scales.T.repeat_interleave(width, 0), grid).T.contiguous()
