@@ -15,7 +15,7 @@ from shrinklab.core import arithmetic, models
 from shrinklab.core.errors import LabError, VerdictFailed
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Workspace
-from shrinklab.evaluation import scorer, tasks, verdict
+from shrinklab.evaluation import integers, scorer, tasks, verdict
 from shrinklab.reporting import plots, report
 from shrinklab.stages.download import download
 from shrinklab.stages.evaluate import evaluate
@@ -104,6 +104,24 @@ def test_shared_prefixes_give_lm_evals_own_numbers(tiny, layout):
         ours = scorer.SharedPrefixLM(model, tokenizer).loglikelihood(requests)
     theirs = HFLM(model, tokenizer=tokenizer).loglikelihood(requests)
     torch.testing.assert_close(torch.tensor(ours), torch.tensor(theirs), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["granite", "qwen2"])
+def test_integer_products_give_what_transformers_does(settings, tiny, monkeypatch, layout):
+    monkeypatch.setattr(arithmetic, "VNNI", True)
+    settings = settings.replace(model_id=tiny(layout), method="rtn")
+    folder, ids = Path(quantize(settings)["path"]), torch.arange(80).view(2, 40)
+    ours, stock, base = integers.load_model(folder), models.load_model(folder), models.load_model(tiny(layout))
+    swapped = {name: layer for name, layer in ours.named_modules() if isinstance(layer, integers.Int8Linear)}
+    assert integers.suits(folder) and len(swapped) == 7 * base.config.num_hidden_layers
+    for name, layer in swapped.items():
+        x = torch.randn(2, 40, layer.weight.shape[1])
+        torch.testing.assert_close(layer(x), stock.get_submodule(name)(x), rtol=1e-4, atol=1e-4)
+    # A sum's last bit can tip a later rounding, so whole models agree less closely.
+    ours, stock, base = (model(ids).logits for model in (ours, stock, base))
+    assert (ours - stock).norm() < 0.5 * (base - stock).norm()
+    for other in ("fp8", "int4"):
+        assert not integers.suits(Path(quantize(settings.replace(quantization_type=other))["path"]))
 
 
 def test_vllm_gets_arguments_that_lm_eval_takes(tmp_path):

@@ -3,8 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shrinklab.core import models
-from shrinklab.quantization.matched import blocks, smoothing, solver
+from shrinklab.core import arithmetic, models
+from shrinklab.quantization.matched import blocks, first_tokens, smoothing, solver
+from shrinklab.quantization.matched.sums import Sums
 
 GRIDS = [
     solver.Grid(4, 32),
@@ -70,24 +71,53 @@ def test_smoothing_is_finite_and_bounded(layer):
         assert len(s) == W.shape[1] // 2 and (s >= 1 / smoothing.LIMIT).all() and (s <= smoothing.LIMIT).all()
 
 
-def test_the_sink_correction_restores_first_tokens_and_spares_the_rest():
+def test_first_tokens_weigh_most_where_later_layers_lean_on_them(tiny):
+    model, rows = models.load_model(tiny("llama")), list(torch.arange(240).view(12, 20))
+    block, device = model.model.layers[-1], torch.device("cpu")
+    before = first_tokens.weights(model, rows, device)
+    louder = torch.tensor([0.01] + [0.0001] * 19)[:, None]
+    block.mlp.register_forward_hook(lambda _, __, output: output * louder.to(output.dtype))
+    after = first_tokens.weights(model, rows, device)
+    assert len(before) == 2 * len(model.model.layers) and before[block.post_attention_layernorm] < 0.1
+    assert max(after, key=after.get) is block.post_attention_layernorm and after[block.post_attention_layernorm] > 10
+
+
+def test_a_weighted_first_token_has_its_huge_channel_smoothed_away(tiny):
+    def peak(weight):
+        model, rows = models.load_model(tiny("llama")), list(torch.arange(1, 1 + 8 * 30).view(8, 30))
+        norm = model.model.layers[0].input_layernorm
+        with torch.no_grad():
+            model.get_input_embeddings().weight[[row[0] for row in rows], 5] = 100
+            batches = blocks.embed(model, rows, torch.device("cpu"))
+            first = batches[0].quantized[0, 0].clone()
+            options = blocks.Options(solver.Grid(8), 0.05, "mse", smoothing.solve, first_token_weights={norm: weight})
+            blocks.fit(model, batches, options)
+            return norm(first).abs().max() / norm(first).abs().median()
+
+    assert peak(10) < 0.6 * peak(0)
+
+
+@pytest.mark.parametrize("vnni", [False, True])
+def test_sums_are_those_of_the_weighted_tokens(monkeypatch, vnni):
+    monkeypatch.setattr(arithmetic, "VNNI", vnni)
     torch.manual_seed(0)
-    W, X, grid = torch.randn(8, 64), torch.randn(2000, 64), solver.Grid(8)
-    firsts = 0.1 * torch.randn(64) + 0.005 * torch.randn(16, 64)
-    firsts[:, 5] = 100
-    scales = grid.covering_scales(firsts)
-    rounded = grid.round_(firsts / scales) * scales
-    extra = solver.sink_correction(W, X.T @ X + firsts.T @ firsts, firsts, grid, 0.05)
-    before, after = ((rounded @ weights.T - firsts @ W.T).norm() for weights in (W, W + extra))
-    assert after < 0.1 * before and (X @ extra.T).norm() < 0.005 * (X @ W.T).norm()
+    x, y, weights = torch.randn(4, 100, 448) * torch.logspace(-2, 3, 448), torch.randn(4, 100, 8), torch.rand(4, 100)
+    x[..., 7] = 0
+    sums = Sums(448, 8, torch.device("cpu"), every=0)
+    for batch in zip(x.split(2), y.split(2), weights.split(2), strict=True):
+        sums.add(*batch)
+    X, Y = ((each * weights[..., None]).flatten(0, 1) for each in (x, y))
+    sizes = X.norm(dim=0)
+    assert ((sums.hessian() - X.T @ X).abs() <= 0.01 * sizes * sizes[:, None]).all()
+    assert ((sums.G - Y.T @ X).abs() <= 0.01 * sizes * Y.norm(dim=0)[:, None]).all()
 
 
 def test_gptq_is_the_papers_algorithm_and_much_better_than_rounding():
     torch.manual_seed(0)
-    W, X = torch.randn(8, 96).double(), (torch.randn(500, 96) @ torch.randn(96, 96)).double()
-    H, scales, grid = solver.damped(X.T @ X, 0.01), torch.full((8, 96), 0.4).double(), solver.Grid(4)
+    W, X = torch.randn(8, 216).double(), (torch.randn(500, 216) @ torch.randn(216, 216)).double()
+    H, scales, grid = solver.damped(X.T @ X, 0.01), torch.full((8, 216), 0.4).double(), solver.Grid(4)
     U, rest, expected = torch.linalg.cholesky(H.inverse(), upper=True), W.clone(), torch.empty_like(W)
-    for j in range(96):
+    for j in range(216):
         expected[:, j] = grid.round_(rest[:, j] / 0.4)
         rest[:, j:] -= torch.outer((rest[:, j] - 0.4 * expected[:, j]) / U[j, j], U[j, j:])
     R = torch.linalg.cholesky(H.flip(0, 1)).flip(0, 1)

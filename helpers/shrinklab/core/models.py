@@ -44,11 +44,11 @@ def require_same_tokenizer(folder: Path, base_tokenizer: Any) -> None:
         raise LabError(f"{folder} renders a chat differently from its base model. Quantize again to restore its files.")
 
 
-def load_model(folder: Path, dtype: torch.dtype | str | None = None) -> Any:
+def load_model(folder: Path, dtype: torch.dtype | str | None = None, dequantize: bool = True) -> Any:
     """A model on the CPU, as stock transformers reads it. By default in float32, unless it is bound for a GPU."""
     options: dict[str, Any] = {"dtype": dtype or ("auto" if torch.cuda.is_available() else torch.float32)}
     if "quantization_config" in read_json(folder / "config.json"):
-        options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
+        options["quantization_config"] = CompressedTensorsConfig(dequantize=dequantize)
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, use_safetensors=True, output_loading_info=True, **options, **SAFELY
     )

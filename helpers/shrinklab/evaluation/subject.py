@@ -12,7 +12,7 @@ from shrinklab.core import arithmetic, kit, models
 from shrinklab.core.progress import done, step
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Record, Workspace, fingerprint, read_json, write_json, writing
-from shrinklab.evaluation import closeness, tasks
+from shrinklab.evaluation import closeness, integers, tasks
 
 QUESTIONS = ("Why is the sea salty?", "What is 17 + 25? Explain briefly.", "Write one sentence about a robot gardener.")
 ANSWER_TOKENS = 32
@@ -26,6 +26,8 @@ class Subject:
 
     @cached_property
     def model(self) -> Any:
+        if integers.suits(self.folder):
+            return integers.load_model(self.folder)
         return models.load_model(self.folder).to(models.device())
 
     def unload(self) -> None:

@@ -6,7 +6,7 @@ output is added to the stream. Only the streams and one block are ever on the de
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -35,7 +35,7 @@ class Options:
     smooth: Callable[[Tensor, Tensor, Tensor], Tensor] | None
     sweeps: int = 0
     repair: bool = True
-    int8_inputs: bool = False
+    first_token_weights: dict[nn.Module, float] = field(default_factory=dict)  # by norm, beside all other tokens
 
 
 @dataclass
@@ -158,17 +158,17 @@ class _Half:
             sums.add(x.to(self.dtype), gap, batch.weights)
         s = torch.ones_like(W[0])
         if self.options.smooth:
-            wanted = self.options.smooth(torch.cat(sums.sample), W, torch.arange(len(s), device=self.device))
+            X = torch.cat(sums.sample)
+            if weight := self.options.first_token_weights.get(self.model_norm):
+                firsts = self._normed(torch.cat([batch.quantized[:, 0] for batch in self.batches]))
+                X = torch.cat([X, firsts * (weight * len(X) / len(firsts)) ** 0.5])
+            wanted = self.options.smooth(X, W, torch.arange(len(s), device=self.device))
             s = self._divide(self.model_norm.weight.data, wanted)
         H = sums.hessian()
         if self.options.repair:
             # Repairing the identity, and then applying W, gives the same for less: these layers have many rows.
             W = linear(W, solver.retarget(torch.eye(len(H), device=self.device), H, sums.G, self.options.dampening).T)
-        # The last MLPs must cancel the first token's huge channel almost exactly. Attention forgives more.
-        firsts = None
-        if self.options.int8_inputs and self.last == "down_proj":
-            firsts = self._normed(torch.cat([batch.quantized[:, 0] for batch in self.batches]))
-        self._solve(self.first, W, H, s, firsts)
+        self._solve(self.first, W, H, s)
 
     def fit_last_layer(self) -> None:
         """Its target is whatever would make the two streams equal again."""
@@ -207,15 +207,12 @@ class _Half:
         stored.copy_(torch.where(before == 0, 0, after))
         return torch.where(before == 0, s, before / after)
 
-    def _solve(self, names: tuple[str, ...], W: Tensor, H: Tensor, s: Tensor, firsts: Tensor | None = None) -> None:
-        """The working block's inputs are neither smoothed nor rounded, so its weights leave out what is for that."""
-        options, W, H = self.options, W * s, H.div_(s).div_(s[:, None])
-        extra = 0 if firsts is None else solver.sink_correction(W, H, firsts / s, options.grid, options.dampening)
-        codes, scales = solver.quantize(
-            W.add_(extra), H, options.grid, options.dampening, options.search, options.sweeps
-        )
+    def _solve(self, names: tuple[str, ...], W: Tensor, H: Tensor, s: Tensor) -> None:
+        """The working block's inputs are not smoothed, so its weights are not either."""
+        options, W, H = self.options, W.mul_(s), H.div_(s).div_(s[:, None])
+        codes, scales = solver.quantize(W, H, options.grid, options.dampening, options.search, options.sweeps)
         sizes = [getattr(self.inner, name).out_features for name in names]
-        parts = (each.split(sizes) for each in (codes, scales, solver.dequantize(codes, scales).sub_(extra).div_(s)))
+        parts = (each.split(sizes) for each in (codes, scales, solver.dequantize(codes, scales).div_(s)))
         for name, own_codes, own_scales, weight in zip(names, *parts, strict=True):
             getattr(self.inner, name).weight.copy_(weight)
             kept = own_codes.to("cpu", torch.float8_e4m3fn if options.grid.floating else torch.int8)

@@ -1,6 +1,7 @@
 """`matched` as an llmcompressor extension. The library still does the recipe, config, packing and saving."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from llmcompressor.pipelines import CalibrationPipeline
 
 from shrinklab.core import models
 from shrinklab.core.errors import LabError
-from shrinklab.quantization.matched import blocks, smoothing, solver, writing
+from shrinklab.quantization.matched import blocks, first_tokens, smoothing, solver, writing
 from shrinklab.quantization.plan import LLAMA_LIKE, MATCHED_DAMPENING
 
 
@@ -59,20 +60,21 @@ class MatchedModifier(Modifier, QuantizationMixin):
         (scheme,) = self.resolved_config.config_groups.values()
         weights, smooth = scheme.weights, None
         grid = solver.Grid(weights.num_bits, weights.group_size, weights.type == "float", dtype)
-        int8_inputs = bool(scheme.input_activations) and weights.num_bits == 8 and not grid.floating
-        if int8_inputs and self.smoothing_strength != 0:
+        if scheme.input_activations and grid.bits == 8 and not grid.floating and self.smoothing_strength != 0:
             strength = self.smoothing_strength
             smooth = partial(smoothing.smoothquant, strength=strength) if strength else smoothing.solve
         search = (weights.observer or "imatrix_mse").removeprefix("memoryless_")
         high = self.effort == "high"
         # Nearly all of int8's error is noise from rounding activations, which a second stream cannot repair.
         repair = high or grid.bits == 4 or grid.floating
-        return blocks.Options(grid, self.dampening_frac, search, smooth, 2 * high, repair, int8_inputs)
+        return blocks.Options(grid, self.dampening_frac, search, smooth, 2 * high, repair)
 
     @torch.no_grad()
     def fit(self, model: Any, rows: list[torch.Tensor]) -> None:
         options, device = self._options(model.dtype), models.device()
         model.eval()
+        if options.smooth is smoothing.solve:
+            options = replace(options, first_token_weights=first_tokens.weights(model, rows, device))
         written = writing.write_rows(model, rows, device, self.effort) if options.repair else []
         weight = writing.SHARE * sum(map(len, rows)) / max(1, sum(map(len, written)))
         batches = blocks.embed(model, rows, device) + blocks.embed(model, written, device, min(1, weight))

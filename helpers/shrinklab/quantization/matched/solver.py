@@ -64,18 +64,6 @@ def retarget(W: Tensor, H: Tensor, C: Tensor, dampening: float) -> Tensor:
     return W + STEP * torch.cholesky_solve(C.T, torch.linalg.cholesky(damped(H, RIDGE * dampening))).T
 
 
-def sink_correction(W: Tensor, H: Tensor, firsts: Tensor, grid: Grid, dampening: float) -> Tensor:
-    """What to add to W when its inputs are rounded too, given each row's first token.
-
-    Attention parks on that token, and one huge channel marks it, beside which the others round to nothing. It looks
-    alike in every row, so the loss is a known vector. This puts it back, along the input that other tokens use least.
-    """
-    scales = grid.covering_scales(firsts).clamp(min=1e-30)
-    seen = (grid.round_(firsts / scales) * scales).mean(0)
-    along = torch.cholesky_solve(seen[:, None], torch.linalg.cholesky(damped(H, dampening)))[:, 0]
-    return torch.outer(W @ (firsts.mean(0) - seen), along / (along @ seen + 1e-30))
-
-
 def ordered_factor(H: Tensor) -> tuple[Tensor, Tensor]:
     """An order for the columns, and the upper triangular R with H = R Rᵀ in that order.
 
