@@ -57,9 +57,9 @@ def by_question(scores: Record) -> Record:
 
 def score_with_kit(folder: Path, task: str, settings: Settings) -> Record:
     from shrinklab.core import arithmetic, models
-    from shrinklab.evaluation import scorer
+    from shrinklab.evaluation import scorer, subject
 
-    lm = scorer.SharedPrefixLM(models.load_model(folder), models.load_tokenizer(folder))
+    lm = scorer.SharedPrefixLM(subject.load(folder), models.load_tokenizer(folder))
     with arithmetic.fast_linears():
         return by_question(tasks.score(lm, tasks.load(task, settings), settings))
 

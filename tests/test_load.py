@@ -115,7 +115,7 @@ def test_a_dead_endpoint_is_an_error(brief):
 @pytest.mark.slow
 def test_a_master_and_two_workers_share_the_arrivals(brief):
     with scripted.serving() as url:
-        record = stage.load_test(brief.replace(endpoint=url, locust_workers=2, rates="10,20"))
+        record = stage.load_test(brief.replace(endpoint=url, locust_workers=2, rates="5,10", load_seconds=2.7))
     assert [sorted(request["number"] for request in raw(record, index)) for index in (1, 2)] == [
         list(range(15)),
         list(range(30)),
@@ -127,6 +127,16 @@ def test_the_sweep_stops_at_saturation(brief):
     with scripted.serving(slots=2) as url:
         levels = stage.load_test(brief.replace(endpoint=url, rates="auto", load_seconds=3))["levels"]
     assert levels[-1]["saturated"] and not any(level["saturated"] for level in levels[1:-1]) and len(levels) > 2
+
+
+@pytest.mark.slow
+def test_answers_that_outlast_the_window_are_still_measured(brief):
+    with scripted.serving() as url:
+        hasty = brief.replace(endpoint=url, rates="10", warmup_seconds=0.05, load_seconds=0.1)
+        users, arrivals = stage.load_test(hasty)["levels"]
+    assert users["requests"] == 2 and users["latency_p50_ms"] >= 300
+    assert users["output_tokens_per_s"] * users["window_s"][1] == pytest.approx(2 * 6)
+    assert arrivals["window_s"][0] >= 0.3 and arrivals["requests"] >= 11
 
 
 def test_the_cluster_accepts_locusts_manifests_and_one_command_removes_them(cluster, settings):

@@ -143,7 +143,7 @@ class Settings(BaseModel):
     output_tokens: int = setting("load", "The length of every answer.", ge=2, le=8192)
     users: str = setting("load", "Numbers of users who each wait for their answer, with commas.")
     rates: str = setting("load", "Requests a second, with commas, or `none`. Auto: swept to saturation.", "")
-    load_seconds: float = setting("load", "The measured time at each level.", gt=0, le=3600)
+    load_seconds: float = setting("load", "The measured time at each level. A slow server gets more.", gt=0, le=3600)
     warmup_seconds: float = setting("load", "The time before that, which is dropped.", ge=0, le=600)
     max_ttft_ms: float = setting("load", "Goodput's limit on the time to the first token.", 1000, gt=0)
     max_tpot_ms: float = setting("load", "Goodput's limit on the time per output token.", 50, gt=0)

@@ -18,6 +18,10 @@ QUESTIONS = ("Why is the sea salty?", "What is 17 + 25? Explain briefly.", "Writ
 ANSWER_TOKENS = 32
 
 
+def load(folder: Path) -> Any:
+    return integers.load_model(folder) if integers.suits(folder) else models.load_model(folder).to(models.device())
+
+
 class Subject:
     def __init__(self, label: str, folder: Path, digest: str, tokenizer: Any, workspace: Workspace) -> None:
         self.label, self.folder, self.tokenizer, self.workspace = label, folder, tokenizer, workspace
@@ -26,9 +30,7 @@ class Subject:
 
     @cached_property
     def model(self) -> Any:
-        if integers.suits(self.folder):
-            return integers.load_model(self.folder)
-        return models.load_model(self.folder).to(models.device())
+        return load(self.folder)
 
     def unload(self) -> None:
         if vars(self).pop("model", None) is not None:

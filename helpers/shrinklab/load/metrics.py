@@ -5,13 +5,14 @@ import numpy as np
 from shrinklab.core.settings import Settings
 from shrinklab.core.workspace import Record
 
+ANSWERS = 4  # the shortest window for arrivals, in lengths of an answer
 FORMULAS = {
-    "window": "the load_seconds after the warm-up; percentiles cover the good requests that started in it",
+    "window": "load_seconds after the warm-up, more on a slow server; percentiles are of good requests begun in it",
     "ttft": "time to first token = first_token - start",
     "tpot": "time per output token = (end - first_token) / (output_tokens - 1)",
     "latency": "end - start",
-    "output_tokens_per_s": "tokens that arrived in the window / load_seconds",
-    "goodput_per_s": "requests within max_ttft_ms and max_tpot_ms, by their share of time in the window / load_seconds",
+    "output_tokens_per_s": "tokens that arrived in the window / its length",
+    "goodput_per_s": "requests within max_ttft_ms and max_tpot_ms, by their share of time in the window / its length",
     "errors": "an HTTP error, an error inside the stream, a cut stream or a time-out",
     "cost_per_million_tokens": "cost_per_hour / 3600 / output_tokens_per_s * 1,000,000",
     "generator_lag": "how late Locust sent a request. If it is not small beside ttft, add locust_workers",
@@ -37,6 +38,22 @@ def _percentile(values: list[float], rank: int) -> float | None:
     return float(np.percentile(values, rank)) if values else None
 
 
+def window_for_users(requests: list[Record], settings: Settings) -> Settings:
+    """A window that is shorter than an answer sees one phase of it. The whole run is then measured."""
+    answered = [request for request in requests if not request["error"]]
+    if not answered or np.median([r["end_s"] - r["start_s"] for r in answered]) <= settings.load_seconds:
+        return settings
+    return settings.replace(warmup_seconds=0, load_seconds=max(request["end_s"] for request in answered))
+
+
+def window_for_arrivals(levels: list[Record], settings: Settings) -> Settings:
+    """A server that is still filling up looks saturated. Warm up for one answer's time, and measure for several."""
+    answer = min((level["latency_p50_ms"] / 1000 for level in levels if level["latency_p50_ms"]), default=0)
+    if ANSWERS * answer <= settings.load_seconds:
+        return settings
+    return settings.replace(warmup_seconds=max(settings.warmup_seconds, answer), load_seconds=ANSWERS * answer)
+
+
 def summarise(requests: list[Record], settings: Settings) -> Record:
     seconds = settings.load_seconds
     window = (settings.warmup_seconds, settings.warmup_seconds + seconds)
@@ -55,6 +72,7 @@ def summarise(requests: list[Record], settings: Settings) -> Record:
     ]
     errors = [request["error"] for request in measured if request["error"]]
     return {
+        "window_s": list(window),
         "requests": len(measured),
         "errors": len(errors),
         "first_error": errors[0] if errors else None,

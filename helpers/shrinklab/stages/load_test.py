@@ -113,16 +113,16 @@ def _plan(server: Server, settings: Settings, chosen: list[str], workers: int) -
         "ca_bundle": server.ca_bundle,
         "prompts": chosen,
         "output_tokens": settings.output_tokens,
-        "seconds": settings.warmup_seconds + settings.load_seconds,
         "workers": workers,
     }
 
 
 def _sweep(server: Server, locust: str, plan: Record, settings: Settings, folder: Path) -> list[Record]:
-    def level(load: str, **shape: float) -> Record:
+    def level(load: str, timing: Settings, **shape: float) -> Record:
+        run = plan | shape | {"seconds": timing.warmup_seconds + timing.load_seconds}
         with step(f"{server.model}, {load}", Workspace(settings.workspace)), sampling.watching(server) as samples:
             try:
-                response = requests.post(f"{locust}/run", json=plan | shape, timeout=plan["seconds"] + 400)
+                response = requests.post(f"{locust}/run", json=run, timeout=run["seconds"] + 400)
             except requests.RequestException as error:
                 raise LabError(
                     "Locust stopped answering. See logs/locust.log in the workspace, or its pods."
@@ -136,15 +136,16 @@ def _sweep(server: Server, locust: str, plan: Record, settings: Settings, folder
                 f"Every request to {server.url} failed: {raw[0]['error']}. Check endpoint_api and {TOKEN_VARIABLE}."
             )
         about = {"model": server.model, "engine": server.engine, "load": load, "file": file, **shape}
-        return {**about, **metrics.summarise(raw, settings), "server_samples": samples}
+        timing = metrics.window_for_users(raw, timing) if "users" in shape else timing
+        return {**about, **metrics.summarise(raw, timing), "server_samples": samples}
 
     levels: list[Record] = []
     for users in map(int, settings.users.split(",")):
-        levels.append(level(f"{users} user{'s' * (users > 1)}", users=users))
-    best = max(each["requests_per_s"] for each in levels)
+        levels.append(level(f"{users} user{'s' * (users > 1)}", settings, users=users))
+    best, timing = max(each["requests_per_s"] for each in levels), metrics.window_for_arrivals(levels, settings)
     given = [] if settings.rates in ("", "none") else [float(rate) for rate in settings.rates.split(",")]
     for rate in given if settings.rates else [float(f"{best * factor:.2g}") for factor in SWEEP if best]:
-        levels.append(measured := level(f"{rate:g} a second", rate=rate))
+        levels.append(measured := level(f"{rate:g} a second", timing, rate=rate))
         measured["saturated"] = bool(measured["errors"] or measured["requests_per_s"] < 0.85 * rate)
         if measured["saturated"] and not given:
             break
