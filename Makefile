@@ -40,7 +40,8 @@ $(READY): requirements.txt pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 11) <= sys.version_info < (3, 14) else \
 		"shrinklab needs Python 3.11 to 3.13. Name one: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --no-deps -r requirements.txt
-	$(BIN)/pip install --no-deps -e .
+	@echo "Installing about 7 GB of libraries, which takes a few minutes."
+	$(BIN)/pip install --quiet --no-deps -r requirements.txt
+	$(BIN)/pip install --quiet --no-deps -e .
 	$(BIN)/python -m ipykernel install --user --name shrinklab --display-name shrinklab
 	touch $@
