@@ -106,9 +106,9 @@ def test_shared_prefixes_give_lm_evals_own_numbers(tiny, layout):
     torch.testing.assert_close(torch.tensor(ours), torch.tensor(theirs), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.skipif(not arithmetic.VNNI, reason="only a processor with AVX-512 VNNI takes this path")
 @pytest.mark.parametrize("layout", ["granite", "qwen2"])
-def test_integer_products_give_what_transformers_does(settings, tiny, monkeypatch, layout):
-    monkeypatch.setattr(arithmetic, "VNNI", True)
+def test_integer_products_give_what_transformers_does(settings, tiny, layout):
     settings = settings.replace(model_id=tiny(layout), method="rtn")
     folder, ids = Path(quantize(settings)["path"]), torch.arange(80).view(2, 40)
     ours, stock, base = integers.load_model(folder), models.load_model(folder), models.load_model(tiny(layout))

@@ -97,7 +97,7 @@ def test_a_weighted_first_token_has_its_huge_channel_smoothed_away(tiny):
     assert peak(10) < 0.6 * peak(0)
 
 
-@pytest.mark.parametrize("vnni", [False, True])
+@pytest.mark.parametrize("vnni", sorted({False, arithmetic.VNNI}))
 def test_sums_are_those_of_the_weighted_tokens(monkeypatch, vnni):
     monkeypatch.setattr(arithmetic, "VNNI", vnni)
     torch.manual_seed(0)
