@@ -16,11 +16,12 @@ test: $(READY)
 	$(BIN)/pytest $(ARGS)
 
 unit: $(READY)
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m "not slow" -n 2 $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 	@# Each lesson has a solution.py, so each folder is checked alone.
 	for folder in lab-materials/[0-9]*/; do $(BIN)/mypy $$folder*.py || exit 1; done

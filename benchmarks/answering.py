@@ -12,9 +12,9 @@ import torch
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 from benchmarks import common
-from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import Record
-from shrinklab.lesson.serving import qa_model, start_qa
+from shrinklab.config.settings import Settings
+from shrinklab.notebook.serving import qa_model, start_qa
+from shrinklab.records import JsonObject
 
 
 def f1(answer: str, reference: str) -> float:
@@ -36,7 +36,7 @@ def plain_loop(folder: Path) -> Callable[[str, list[str]], list[str]]:
     return lambda text, questions: [one(text, question) for question in questions]
 
 
-def measure(name: str, ask: Callable[[str, list[str]], list[str]], paragraphs: list[Record]) -> Record:
+def measure(name: str, ask: Callable[[str, list[str]], list[str]], paragraphs: list[JsonObject]) -> JsonObject:
     started, scores = time.perf_counter(), []
     for paragraph in paragraphs:
         answers = ask(paragraph["context"], [each["question"] for each in paragraph["qas"]])

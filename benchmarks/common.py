@@ -8,10 +8,11 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from shrinklab.core import kit
-from shrinklab.core.settings import PROFILES
-from shrinklab.core.workspace import Record, write_json
-from shrinklab.reporting.tables import Table
+from shrinklab.config.settings import PROFILES
+from shrinklab.records import JsonObject
+from shrinklab.report.tables import Table
+from shrinklab.runtime import kit
+from shrinklab.storage.atomic import write_json
 
 # Holds a processor that has AVX-512 and bfloat16 to what an older one has.
 AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
@@ -26,7 +27,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def timed(command: Sequence[object], log: Path, env: Mapping[str, str] = {}) -> tuple[float, float]:
-    """A child's seconds, and its peak memory in GB."""
+    """Run a command, and return its seconds and its peak memory in GB."""
     started = time.monotonic()
     with log.open("w", encoding="utf-8") as output:
         child = subprocess.Popen(
@@ -43,6 +44,6 @@ def timed(command: Sequence[object], log: Path, env: Mapping[str, str] = {}) -> 
     return time.monotonic() - started, peak_kb * 1024 / 1e9
 
 
-def publish(title: str, rows: list[Record], path: Path) -> None:
+def publish(title: str, rows: list[JsonObject], path: Path) -> None:
     write_json(path, rows)
     print(Table(title, rows), flush=True)

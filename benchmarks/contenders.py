@@ -7,6 +7,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +19,11 @@ Job = dict[str, Any]
 
 def ours(job: Job) -> Callable[[], None]:
     import shrinklab.quantization.saving  # noqa: F401
-    from shrinklab.core.settings import Settings
-    from shrinklab.stages.quantize import quantize
+    from shrinklab.api.quantize import quantize
+    from shrinklab.config.settings import Settings
 
     def run() -> None:
-        Path(quantize(Settings.of(**job["settings"]))["path"]).rename(job["out"])
+        quantize(Settings.of(**job["settings"])).path.rename(job["out"])
 
     return run
 
@@ -35,16 +36,19 @@ def stock(job: Job) -> Callable[[], None]:
     from llmcompressor.modifiers.quantization import QuantizationModifier
     from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
 
-    from shrinklab.quantization.recipes import PRESETS, SMOOTHING, pinning_only_with_a_gpu
+    from shrinklab import compat
+    from shrinklab.config.schemes import SCHEMES
+    from shrinklab.models.families import FAMILIES
+    from shrinklab.runtime.device import has_gpu
 
-    scheme = preset_name_to_scheme(PRESETS[job["type"]], ["Linear"])
+    scheme = preset_name_to_scheme(SCHEMES[job["type"]].preset, ["Linear"])
     if job["type"] == "int4":
         scheme.weights.group_size = job["group_size"]
     target = {"config_groups": {"group_0": scheme}, "ignore": ["lm_head"]}
     recipes: dict[str, Callable[[], list[Any]]] = {
         "gptq": lambda: [GPTQModifier(**target, dampening_frac=0.1, weight_observer="mse")],
         "smooth": lambda: [
-            SmoothQuantModifier(smoothing_strength=0.7, mappings=SMOOTHING),
+            SmoothQuantModifier(smoothing_strength=0.7, mappings=FAMILIES["llama"].smoothing_mappings),
             GPTQModifier(**target, dampening_frac=0.1),
         ],
         "awq": lambda: [AWQModifier(), QuantizationModifier(**target)],
@@ -61,7 +65,7 @@ def stock(job: Job) -> Callable[[], None]:
             {"input_ids": torch.tensor(row), "attention_mask": torch.ones(len(row)).long()} for row in job["rows"]
         ]
         dataset = torch.utils.data.DataLoader(items)
-        with pinning_only_with_a_gpu():
+        with nullcontext() if has_gpu() else compat.awq_without_a_gpu():
             oneshot(
                 model=model,
                 processor=tokenizer,

@@ -7,17 +7,18 @@ from pathlib import Path
 import yaml
 
 from benchmarks import common
-from shrinklab.core import texts
-from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import Record, read_json, write_json, write_text
+from shrinklab.data import texts
 from shrinklab.evaluation import tasks
+from shrinklab.records import JsonObject
+from shrinklab.records.evaluation import TaskResult
+from shrinklab.storage.atomic import read_json, write_json, write_text
 
 
-def lm_eval_command(folder: Path, task: str, settings: Settings, out: Path, dtype: str) -> list[str]:
-    """Arguments for Python. The task is lm-eval's own file, with only its data set replaced by files on disk."""
+def lm_eval_command(folder: Path, spec: tasks.TaskSpec, out: Path, dtype: str) -> list[str]:
+    """Return arguments for Python. The task is lm-eval's own file, with only its data set replaced by files on disk."""
     import lm_eval
 
-    source = Path(str(texts.find_folder(settings.data_dir, task)))
+    task, source = spec.name, Path(str(texts.find_folder(spec.data_dir, spec.name)))
     files = {split: [str(path) for path in texts.data_files(source, split)] for split in ("test", "train")}
     config = {
         "include": str(next(Path(lm_eval.__file__).parent.glob(f"tasks/*/{task}.yaml"))),
@@ -34,13 +35,13 @@ def lm_eval_command(folder: Path, task: str, settings: Settings, out: Path, dtyp
         }
     write_text(out / "task" / "task.yaml", yaml.safe_dump(config | {"task": "on_disk", "tag": []}))
     batch = 1 if task == "gsm8k" else 16  # the faster for each
-    options = f"--model hf --device cpu --batch_size {batch} --tasks on_disk --limit {settings.eval_limit}".split()
+    options = f"--model hf --device cpu --batch_size {batch} --tasks on_disk --limit {spec.limit}".split()
     places = ["--log_samples", "--include_path", str(out / "task"), "--output_path", str(out / "samples")]
     return ["-m", "lm_eval", *options, *places, "--model_args", f"pretrained={folder},dtype={dtype}"]
 
 
-def read_samples(out: Path) -> Record:
-    found: Record = {}
+def read_samples(out: Path) -> JsonObject:
+    found: JsonObject = {}
     for sample in texts.read_table(next((out / "samples").rglob("samples_*.jsonl"))):
         for metric in sample["metrics"]:
             label = metric if sample["filter"] == "none" else f"{metric}, {sample['filter']}"
@@ -48,20 +49,20 @@ def read_samples(out: Path) -> Record:
     return found
 
 
-def by_question(scores: Record) -> Record:
+def by_question(scores: TaskResult) -> JsonObject:
     return {
-        label: {key.split("/")[1]: value for key, value in m["by_question"].items()}
-        for label, m in scores["metrics"].items()
+        label: {key.split("/")[1]: value for key, value in m.by_question.items()} for label, m in scores.metrics.items()
     }
 
 
-def score_with_kit(folder: Path, task: str, settings: Settings) -> Record:
-    from shrinklab.core import arithmetic, models
-    from shrinklab.evaluation import scorer, subject
+def score_with_kit(folder: Path, spec: tasks.TaskSpec) -> JsonObject:
+    from shrinklab.evaluation import cached_model, scorer
+    from shrinklab.models import loading
+    from shrinklab.runtime import arithmetic
 
-    lm = scorer.SharedPrefixLM(subject.load(folder), models.load_tokenizer(folder))
+    lm = scorer.SharedPrefixLM(cached_model.load(folder), loading.load_tokenizer(folder))
     with arithmetic.fast_linears():
-        return by_question(tasks.score(lm, tasks.load(task, settings), settings))
+        return by_question(tasks.score(lm, tasks.load(spec)))
 
 
 def main() -> None:
@@ -73,9 +74,9 @@ def main() -> None:
     parser.add_argument("--child", action="store_true", help="only score with the kit")
     options = parser.parse_args()
     out, folder = options.out.resolve() / "evaluating", options.checkpoint.resolve()
-    settings = Settings.of(profile="quick", data_dir=options.data.resolve(), eval_limit=options.questions)
+    spec = tasks.TaskSpec(options.task, options.questions, data_dir=str(options.data.resolve()))
     if options.child:
-        write_json(out / "kit.json", score_with_kit(folder, options.task, settings))
+        write_json(out / "kit.json", score_with_kit(folder, spec))
         return
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir(parents=True)
@@ -84,7 +85,7 @@ def main() -> None:
     }
     answers = {"shrinklab": read_json(out / "kit.json")}
     for dtype in options.dtypes:
-        command = lm_eval_command(folder, options.task, settings, out / dtype, dtype)
+        command = lm_eval_command(folder, spec, out / dtype, dtype)
         measured[f"lm_eval, {dtype}"] = common.timed([sys.executable, *command], out / f"{dtype}.log")
         answers[f"lm_eval, {dtype}"] = read_samples(out / dtype)
     ours = answers["shrinklab"]

@@ -7,23 +7,27 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-
 from benchmarks import common
-from shrinklab.core import checkpoint, kit, models, texts, tokens
-from shrinklab.core.progress import quiet
-from shrinklab.core.settings import BUNDLED_TASK, Settings
-from shrinklab.core.workspace import Record, Workspace, fingerprint, write_json, write_text
+from shrinklab.api.download import download
+from shrinklab.config.job import BUNDLED_TASK
+from shrinklab.config.settings import Settings
+from shrinklab.data import texts
+from shrinklab.data.reader import DataReader
 from shrinklab.evaluation import tasks
-from shrinklab.evaluation.subject import Subject
-from shrinklab.stages.download import download
+from shrinklab.evaluation.cached_model import CachedModel
+from shrinklab.models import loading
+from shrinklab.records import JsonObject
+from shrinklab.runtime import digests, kit
+from shrinklab.runtime.digests import fingerprint
+from shrinklab.storage.atomic import write_json, write_text
+from shrinklab.storage.workspace import Workspace
 
 
-def _stock(scheme: str, recipe: str, dtype: str = "float32") -> Record:
+def _stock(scheme: str, recipe: str, dtype: str = "float32") -> JsonObject:
     return {"runner": "stock", "type": scheme, "recipe": recipe, "dtype": dtype}
 
 
-def _ours(scheme: str, effort: str = "normal", **more: Any) -> Record:
+def _ours(scheme: str, effort: str = "normal", **more: Any) -> JsonObject:
     return {"runner": "ours", "type": scheme, "effort": effort, **more}
 
 
@@ -46,9 +50,9 @@ SLOW = ("int4-awq", "int4-autoround", "int4-gptaq", "int4-matched-avx2")
 
 
 def corpora(name: str, data: Path) -> tuple[str, str, str]:
-    """Calibration text, other text of the same kind, and text of another kind."""
+    """Return calibration text, other text of the same kind, and text of another kind."""
 
-    def joined(rows: list[Record]) -> str:
+    def joined(rows: list[JsonObject]) -> str:
         return "\n\n".join(map(texts.as_text, rows))
 
     if name == "bundled":
@@ -67,17 +71,17 @@ def corpora(name: str, data: Path) -> tuple[str, str, str]:
 
 
 def spread(tokenizer: Any, text: str, count: int, length: int) -> list[list[int]]:
-    """Rows of full length, evenly spaced through the text."""
+    """Cut rows of full length, evenly spaced through the text."""
     ids = tokenizer(text, verbose=False).input_ids
     gap = max(length, len(ids) // count)
     return [ids[start : start + length] for start in range(0, len(ids) - length + 1, gap)][:count]
 
 
-def run(options: Namespace) -> list[Record]:
+def run(options: Namespace) -> list[JsonObject]:
     out = options.out.resolve()
-    settings = Settings.of(profile="quick", workspace=out, model_id=options.model, eval_limit=max(1, options.questions))
+    settings = Settings.of(profile="quick", workspace=out, model_id=options.model)
     workspace, base = Workspace(out), download(settings)
-    tokenizer = models.load_tokenizer(Path(base["path"]))
+    tokenizer = loading.load_tokenizer(base.path)
     calibration, near, far = corpora(options.text, options.data)
     # The kit reads text, so the peers get the rows that the kit makes of that text.
     passages = tokenizer.batch_decode(spread(tokenizer, calibration, options.rows, options.length + 8))
@@ -85,55 +89,58 @@ def run(options: Namespace) -> list[Record]:
     settings = settings.replace(
         calibration_data=file, num_calibration_samples=options.rows, max_seq_length=options.length
     )
-    rows = tokens.calibration_rows(settings, tokenizer, AutoConfig.from_pretrained(base["path"]))
+    rows = (
+        DataReader(settings.data, workspace)
+        .calibration(settings.calibration)
+        .tokenize(tokenizer, loading.load_config(base.path))
+    )
     heldout = {"near": spread(tokenizer, near, 8, options.length), "far": spread(tokenizer, far, 4, options.length)}
     task = BUNDLED_TASK if options.text == "bundled" else "arc_easy"
-    with quiet(workspace):
+    with workspace.quiet():
         loaded = (
-            {task: tasks.load(task, settings.replace(data_dir=options.data if task != BUNDLED_TASK else ""))}
+            [tasks.load(tasks.TaskSpec(task, options.questions, data_dir=str(options.data)))]
             if options.questions
-            else {}
+            else []
         )
 
-    def accuracy(subject: Subject) -> Record:
-        scores = subject.scores(loaded, settings)
-        subject.unload()
-        return {name: score["metrics"]["acc"]["by_task"][name] for name, score in scores.items()}
+    def accuracy(model: CachedModel) -> JsonObject:
+        with model:
+            return {name: result.metrics["acc"].by_task[name] for name, result in model.results(loaded).items()}
 
-    original = Subject("base", Path(base["path"]), base["digest"], tokenizer, workspace)
+    original = CachedModel("base", base.path, base.digest, tokenizer, workspace)
     references = {name: original.reference(each) for name, each in heldout.items()}
-    results = [{"contender": "base", "mb": base["bytes"] / 1e6, **accuracy(original)}]
+    results = [{"contender": "base", "mb": base.bytes / 1e6, **accuracy(original)}]
     for name in options.only or [name for name in CONTENDERS if options.slow or name not in SLOW]:
         contender, folder = CONTENDERS[name], workspace.folder("checkpoints") / name
         if contender["runner"] == "gptaq" and not options.gptqmodel_python:
             continue
         shutil.rmtree(folder, ignore_errors=True)
         own = settings.replace(quantization_type=contender["type"], effort=contender.get("effort"), output_path=name)
-        job = contender | {"base": base["path"], "out": str(folder), "rows": rows, "group_size": base["group_sizes"][0]}
+        job = contender | {"base": str(base.path), "out": str(folder), "rows": rows, "group_size": base.group_sizes[0]}
         path = write_json(folder.with_suffix(".json"), job | {"settings": own.given()})
         python = options.gptqmodel_python if contender["runner"] == "gptaq" else sys.executable
         env = contender.get("env", {}) | {"GPTQMODEL_CPU_WORKERS": "2"}
         _, memory = common.timed([python, "-m", "benchmarks.contenders", path], path.with_suffix(".log"), env)
-        subject = Subject(name, folder, fingerprint(checkpoint.digests(folder)), tokenizer, workspace)
-        close = {key: subject.closeness(each, references[key]) for key, each in heldout.items()}
+        model = CachedModel(name, folder, fingerprint(digests.of_folder(folder)), tokenizer, workspace)
+        close = {key: model.closeness(each, references[key]) for key, each in heldout.items()}
         stored = folder.with_name(f"{name}-packed") if contender["runner"] == "gptaq" else folder
-        results[0]["perplexity"] = close["near"]["base_perplexity"]
+        results[0]["perplexity"] = close["near"].base_perplexity
         results.append({
             "contender": name,
             "seconds": float(path.with_suffix(".seconds").read_bytes()),
             "peak_gb": memory,
             "mb": sum(file.stat().st_size for file in stored.glob("*.safetensors")) / 1e6,
-            "kl_near": close["near"]["kl"],
-            "kl_far": close["far"]["kl"],
-            "perplexity": close["near"]["perplexity"],
-            **accuracy(subject),
+            "kl_near": close["near"].kl,
+            "kl_far": close["far"].kl,
+            "perplexity": close["near"].perplexity,
+            **accuracy(model),
         })  # fmt: skip
         print(results[-1], file=sys.stderr, flush=True)
     return with_ratios(results)
 
 
-def with_ratios(results: list[Record]) -> list[Record]:
-    """Each contender over the stock one of its type."""
+def with_ratios(results: list[JsonObject]) -> list[JsonObject]:
+    """Add each contender's figures as ratios to the stock one of its type."""
     by_name = {row["contender"]: row for row in results}
     for name, row in by_name.items():
         if peer := by_name.get(f"{name[:4]}-fast-stock") or by_name.get(f"{name[:3]}-rtn"):

@@ -9,10 +9,9 @@ import pytest
 import servers
 from hypothesis import settings as hypothesis_settings
 
-from shrinklab.cluster import api
-from shrinklab.core.settings import Settings
-from shrinklab.stages.evaluate import evaluate
-from shrinklab.stages.quantize import quantize
+from shrinklab import evaluate, quantize
+from shrinklab.config.settings import Settings
+from shrinklab.openshift import kube
 from shrinklab.storage import minio
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -89,6 +88,6 @@ def kubeconfigs(tmp_path_factory):
 def cluster(kubeconfigs, monkeypatch):
     """A new project on a real kube-apiserver."""
     monkeypatch.setenv("KUBECONFIG", str(kubeconfigs[0]))
-    made = api.Cluster(f"p{uuid.uuid4().hex[:12]}")
+    made = kube.Cluster(f"p{uuid.uuid4().hex[:12]}")
     servers.plant(made, "Namespace", made.namespace)
     return made

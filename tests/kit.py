@@ -8,7 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from shrinklab.core import kit, texts
+from shrinklab.data import texts
+from shrinklab.data.reader import DataReader
+from shrinklab.runtime import kit
+from shrinklab.storage.workspace import Workspace
 
 ROOT = kit.ROOT
 SHARED = ROOT.parent / "shared" / "data"
@@ -69,6 +72,18 @@ def make_model(folder, model_type="llama", dtype="bfloat16", shard="1GB", **chan
     return Path(folder)
 
 
+def reader(settings):
+    return DataReader(settings.data, Workspace(settings.workspace))
+
+
+def calibration_text(settings):
+    return reader(settings).calibration(settings.calibration)
+
+
+def heldout_text(settings):
+    return reader(settings).heldout(settings.evaluation, settings.calibration.calibration_data)
+
+
 def damage(folder, part="down_proj.weight_scale"):
     from safetensors.torch import load_file, save_file
 
@@ -85,9 +100,17 @@ def flags(**settings):
     return [str(word) for name, value in settings.items() for word in ("-p", name, value)]
 
 
-def command(*words, env=None, cwd=None, check=True):
+def command(*words, **options):
+    return _run("-m", "shrinklab", *words, **options)
+
+
+def python(code, *words, **options):
+    return _run("-c", code, *words, **options)
+
+
+def _run(*words, env=None, cwd=None, check=True):
     result = subprocess.run(
-        [sys.executable, "-m", "shrinklab", *map(str, words)],
+        [sys.executable, *map(str, words)],
         capture_output=True,
         text=True,
         env=os.environ | (env or {}),

@@ -10,12 +10,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from shrinklab.cluster import api
-from shrinklab.core import programs
-from shrinklab.core.errors import LabError
-from shrinklab.core.placement import MANAGED
-from shrinklab.core.settings import Settings
-from shrinklab.serving import kserve
+from shrinklab.config.settings import Settings
+from shrinklab.errors import LabError
+from shrinklab.openshift import kserve, kube
+from shrinklab.openshift.placement import MANAGED
+from shrinklab.runtime import programs
 
 CUSTOM_KINDS = (
     "InferenceService",
@@ -122,7 +121,7 @@ def kubernetes_api(folder):
         process = stack.enter_context(programs.running([tools / "kube-apiserver", *server.split()], folder / "api.log"))
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("KUBECONFIG", str(folder / "admin"))
-            cluster = api.Cluster()
+            cluster = kube.Cluster()
 
         def answers(question):
             with suppress(LabError):
@@ -142,7 +141,7 @@ def kubernetes_api(folder):
 def _definition(kind):
     """These take any fields, so the tests check fields against each project's own models instead."""
     plural = f"{kind.lower()}s"
-    group, version = api.GROUPS[plural].split("/")
+    group, version = kube.GROUPS[plural].split("/")
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     versions = [{"name": version, "served": True, "storage": True, "schema": schema}]
     spec = {"group": group, "scope": "Namespaced", "names": {"plural": plural, "kind": kind}, "versions": versions}
@@ -159,7 +158,7 @@ def send(cluster, method, path, body):
 def plant(cluster, kind, name, labels=None, **fields):
     """Create an object as someone other than the kit would. Its status is set as a controller would set it."""
     plural = "storageclasses" if kind == "StorageClass" else f"{kind.lower()}s"
-    body = {"apiVersion": api.GROUPS.get(plural, "v1"), "kind": kind, **fields}
+    body = {"apiVersion": kube.GROUPS.get(plural, "v1"), "kind": kind, **fields}
     body["metadata"] = {"name": name, "labels": labels or {}, **fields.get("metadata", {})}
     cluster._call("POST", plural, body=body)
     if kind == "Pod" and "status" in fields:
@@ -172,7 +171,7 @@ def set_status(cluster, plural, name, status):
     send(
         cluster,
         "PATCH",
-        f"/apis/{api.GROUPS[plural]}/namespaces/{cluster.namespace}/{plural}/{name}",
+        f"/apis/{kube.GROUPS[plural]}/namespaces/{cluster.namespace}/{plural}/{name}",
         {"status": status},
     )
 
@@ -189,9 +188,10 @@ def put(s3, key):
 
 def fill(project, prefix, s3):
     """What a lab leaves behind, with someone else's things beside it. Returns the names that must survive."""
-    for manifest in kserve.manifests("m", "m", "s", Settings.of()):
+    settings = Settings.of()
+    for manifest in kserve.manifests("m", "m", "s", settings.serving, settings.placement):
         project.apply(manifest)
-    project.apply(api.manifest("Experiment", "e"))
+    project.apply(kube.manifest("Experiment", "e"))
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
     gpu = {
         "nodeName": "n",

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shrinklab.core import arithmetic
+from shrinklab.runtime import arithmetic
 
 
 @pytest.mark.parametrize("rows", [1, 64])

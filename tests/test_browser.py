@@ -9,8 +9,8 @@ import sys
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from shrinklab.core import programs
-from shrinklab.core.kit import NOTEBOOKS
+from shrinklab.runtime import programs
+from shrinklab.runtime.kit import NOTEBOOKS
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = [

@@ -11,19 +11,19 @@ import pytest
 import servers
 import yaml
 
+from shrinklab import quantize, upload
+from shrinklab.api.deploy import stored_folder
 from shrinklab.classroom import manifests, prefetch, roster
 from shrinklab.classroom.plan import plan
 from shrinklab.classroom.reset import reset
 from shrinklab.classroom.status import status
-from shrinklab.core import checkpoint, programs
-from shrinklab.core import kit as own
-from shrinklab.core.errors import LabError
-from shrinklab.core.workspace import Workspace
-from shrinklab.lesson import runner
-from shrinklab.stages import serve
-from shrinklab.stages.quantize import quantize
-from shrinklab.stages.upload import upload
+from shrinklab.errors import LabError
+from shrinklab.notebook import batch
+from shrinklab.records.storage import Manifest
+from shrinklab.runtime import digests, programs
+from shrinklab.runtime import kit as own
 from shrinklab.storage import folders
+from shrinklab.storage.workspace import Workspace
 
 HEADER = "attendee,namespace,bucket,prefix\n"
 TWO = [roster.Attendee("Élève Un", "lab-1", "models", "a/one"), roster.Attendee("user2", "lab-2", "models", "a/one2")]
@@ -100,22 +100,22 @@ def test_thirty_attendees_upload_at_once_and_are_watched_and_reset(evaluated, s3
 
     with ThreadPoolExecutor(30) as pool:
         theirs = {key for keys in pool.map(attend, attendees) for key in keys}
-    rows = status(evaluated, attendees)["attendees"]
-    assert {
-        (row["stage"], row["verdict"], row["gpus"], len(row["pending"]), len(row["leftovers"])) for row in rows
-    } == {("upload", "pass", 1, 1, 5)}
+    rows = status(evaluated, attendees)
+    assert {(row.stage, row.verdict, row.gpus, len(row.pending), len(row.leftovers)) for row in rows} == {
+        ("upload", "pass", 1, 1, 5)
+    }
     before = s3.objects("")
-    listed = reset(evaluated, attendees, really=False)["attendees"]
-    assert s3.objects("") == before and all(len(row["items"]) > 15 for row in listed)
-    removed = reset(evaluated, [roster.Attendee("lost", "", "absent", "x"), *attendees], really=True)["attendees"]
-    assert "no bucket 'absent'" in removed[0]["problems"][0] and removed[1:] == listed
+    listed = reset(evaluated, attendees, really=False)
+    assert s3.objects("") == before and all(len(row.items) > 15 for row in listed)
+    removed = reset(evaluated, [roster.Attendee("lost", "", "absent", "x"), *attendees], really=True)
+    assert "no bucket 'absent'" in removed[0].problems[0] and removed[1:] == listed
     assert s3.objects("").keys() == theirs
     assert {upload["Key"].split("/", 1)[1] for upload in folders.unfinished_uploads(s3, "")} == {"their-upload"}
     assert all(
         names(cluster.within(a.namespace)) == {"their-done", "their-gpu", "waiting", "my-shrinklab", "their-model"}
         for a in attendees
     )
-    assert not [row for row in reset(evaluated, attendees, really=True)["attendees"] if row["items"] or row["problems"]]
+    assert not [row for row in reset(evaluated, attendees, really=True) if row.items or row.problems]
 
 
 @pytest.mark.slow
@@ -123,17 +123,15 @@ def test_a_prefix_of_over_a_thousand_objects_is_handled_whole(settings, s3, tmp_
     (tmp_path / "many").mkdir()
     for number in range(1010):
         (tmp_path / "many" / str(number)).write_text("same")
-    folders.put(s3, tmp_path / "many", checkpoint.digests(tmp_path / "many"), "big", {"kind": "model"})
+    folders.put(s3, tmp_path / "many", digests.of_folder(tmp_path / "many"), "big", Manifest(kind="model"))
     servers.put(s3, "big/zzz")
-    assert len(reset(settings, None, really=True)["attendees"][0]["items"]) >= 1011 and list(s3.objects("")) == [
-        "big/zzz"
-    ]
+    assert len(reset(settings, None, really=True)[0].items) >= 1011 and list(s3.objects("")) == ["big/zzz"]
 
 
 def test_my_own_reset_keeps_the_base_my_files_my_copies_and_other_prefixes(evaluated, s3, checkout):
     upload(evaluated)
     upload(evaluated.replace(s3_prefix="neighbour"))
-    serve.stored_folder(evaluated, "base")
+    stored_folder(evaluated, "base")
     for name in s3.objects("tiny-int8"):
         s3.client.copy({"Bucket": s3.bucket, "Key": f"tiny-int8/{name}"}, s3.bucket, f"my-copy/{name}")
     mine = [
@@ -146,16 +144,16 @@ def test_my_own_reset_keeps_the_base_my_files_my_copies_and_other_prefixes(evalu
     (checkout / "notebooks" / "01_lesson.ipynb").write_text("edited")
     (checkout / "notebooks" / "scratch.ipynb").write_text("mine")
     kept = {name for name in s3.objects("") if name.startswith(("neighbour/", "tiny-base/", "my-copy/"))}
-    assert status(evaluated)["attendees"][0]["stage"] == "upload"
+    assert status(evaluated)[0].stage == "upload"
     with Workspace(evaluated.workspace).lock("tiny-int8"), pytest.raises(LabError, match="Another run"):
         reset(evaluated, None, really=True)
 
-    assert not reset(evaluated, None, really=True)["attendees"][0]["problems"]
+    assert not reset(evaluated, None, really=True)[0].problems
     assert s3.objects("").keys() == kept and all(path.read_text() == "mine" for path in mine)
     assert not list(evaluated.workspace.glob("records/*/*")) and not list(evaluated.workspace.rglob("*.safetensors"))
     assert [path.read_text() for path in sorted((checkout / "notebooks").iterdir())] == ["clean", "mine"]
     assert [path.read_text() for path in evaluated.workspace.glob("backups/*/*")] == ["edited"]
-    assert status(evaluated)["attendees"][0]["stage"] == "download"
+    assert status(evaluated)[0].stage == "download"
 
 
 def test_a_workbench_is_asked_to_reset_its_own_files(settings, s3, cluster, tmp_path, monkeypatch):
@@ -168,17 +166,17 @@ def test_a_workbench_is_asked_to_reset_its_own_files(settings, s3, cluster, tmp_
         script.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     attendees = [roster.Attendee("a", cluster.namespace, "", "a")]
-    assert "No workbench is running" in reset(settings, attendees, really=True)["attendees"][0]["notes"][0]
+    assert "No workbench is running" in reset(settings, attendees, really=True)[0].notes[0]
     servers.plant(
         cluster, "Pod", "workbench-0", {"notebook-name": "workbench"}, spec=servers.POD, status={"phase": "Running"}
     )
-    assert reset(settings, attendees, really=True)["attendees"][0]["items"] == ["reset --files-only --json --yes"]
+    assert reset(settings, attendees, really=True)[0].items == ["reset --files-only --json --yes"]
 
 
 def test_the_plan_is_accepted_by_a_cluster_and_survives_a_reset(settings, cluster, s3):
     attendees = [roster.Attendee('<b>"One"</b>: {x}', f"{cluster.namespace}-a", "", "a")]
     record = plan(settings.replace(profile="workshop"), attendees)
-    assert record["gpus"] == 1 and 60 <= record["minutes_for_the_main_job"] <= 90
+    assert record.gpus == 1 and 60 <= record.minutes_for_the_main_job <= 90
     texts = [(settings.workspace / "class" / name).read_text() for name in ("storage.yaml", "attendees.yaml")]
     objects = [each for text in texts for each in yaml.safe_load_all(text)]
     for each in objects:
@@ -187,9 +185,9 @@ def test_the_plan_is_accepted_by_a_cluster_and_survives_a_reset(settings, cluste
         cluster.get("namespaces", attendees[0].namespace)["metadata"]["annotations"]["openshift.io/display-name"]
         == attendees[0].name
     )
-    assert not reset(settings, attendees, really=True)["attendees"][0]["items"]
+    assert not reset(settings, attendees, really=True)[0].items
     keys = json.loads((settings.workspace / "class" / "keys.json").read_text())
-    assert not any(key in json.dumps(record) for key in keys.values()) and keys[manifests.ADMIN] not in texts[1]
+    assert not any(key in record.model_dump_json() for key in keys.values()) and keys[manifests.ADMIN] not in texts[1]
     plan(settings.replace(profile="workshop"), attendees)
     assert (settings.workspace / "class" / "attendees.yaml").read_text() == texts[1]
 
@@ -207,7 +205,7 @@ def test_the_classes_keys_reach_their_own_prefix_only(evaluated, s3, tmp_path, m
             ["sh", "-c", script], env=env | {"PATH": f"{programs.install('minio-client')}/bin:{os.defpath}"}, check=True
         )
     kit.attach(monkeypatch, replace(s3, access_key="key-one", secret_key="secret-of-one"))
-    assert upload(evaluated.replace(s3_prefix="one"))["bytes_sent"]
+    assert upload(evaluated.replace(s3_prefix="one")).bytes_sent
     with pytest.raises(LabError, match="These keys may not"):
         upload(evaluated.replace(s3_prefix="two"))
 
@@ -215,24 +213,24 @@ def test_the_classes_keys_reach_their_own_prefix_only(evaluated, s3, tmp_path, m
 @pytest.mark.parametrize("place", ["folder", "s3"])
 @pytest.mark.slow
 def test_a_latecomer_catches_up_from_what_was_prefetched(settings, s3, tiny, tmp_path, place):
-    shelf = tmp_path / "shelf" if place == "folder" else f"s3://{s3.bucket}/prefetched"
+    cache = tmp_path / "cache" if place == "folder" else f"s3://{s3.bucket}/prefetched"
     (tmp_path / "sets" / "words").mkdir(parents=True)
     shutil.copy(own.BUNDLED / "calibration.jsonl", tmp_path / "sets" / "words" / "train.jsonl")
-    common = settings.replace(prefetched=shelf, calibration_data="owner/words", qa_model_id=tiny())
+    common = settings.replace(prefetched=cache, calibration_data="owner/words", qa_model_id=tiny())
     prefetch.prefetch(common.replace(data_dir=tmp_path / "sets"))
     late = common.replace(workspace=tmp_path / "late", s3_prefix="late")
-    assert prefetch.catch_up(late, "06")["done"] == "download, quantize, evaluate, upload"
-    stored = folders.whole(s3, "late/tiny-int8")["files"]["model.safetensors"]["sha256"]
-    assert stored == quantize(common.replace(workspace=tmp_path / "punctual"))["files"]["model.safetensors"]
+    assert prefetch.catch_up(late, "06").done == "download, quantize, evaluate, upload"
+    stored = folders.require_complete(s3, "late/tiny-int8").files["model.safetensors"].sha256
+    assert stored == quantize(common.replace(workspace=tmp_path / "punctual")).files["model.safetensors"]
 
 
 def test_a_batch_gets_distinct_names_and_is_checked_first():
-    runs = runner.combinations({"model_id": ["o/SmolLM2-135M", "o/SmolLM2-360M"], "quantization_type": ["int4", "fp8"]})
+    runs = batch.combinations({"model_id": ["o/SmolLM2-135M", "o/SmolLM2-360M"], "quantization_type": ["int4", "fp8"]})
     assert [run.output_path for run in runs] == [
         f"smollm2-{size}-{kind}" for size in ("135m", "360m") for kind in ("int4", "fp8")
     ]
     with pytest.raises(LabError, match="Did you mean 'int8'"):
-        runner.combinations({"quantization_type": ["int4", "it8"]})
+        batch.combinations({"quantization_type": ["int4", "it8"]})
 
 
 @pytest.mark.slow

@@ -1,18 +1,23 @@
 import hashlib
 import json
 import shutil
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import servers
 from huggingface_hub import constants
 
-from shrinklab.core import checkpoint
-from shrinklab.core.errors import LabError
-from shrinklab.stages import check
-from shrinklab.stages.download import download, places
+from shrinklab import check, download
+from shrinklab.config.schemes import SCHEMES
+from shrinklab.errors import LabError
+from shrinklab.models import model_folder
+from shrinklab.models.download import paths
+from shrinklab.records.storage import Manifest
+from shrinklab.runtime import digests
 from shrinklab.storage import folders
+from shrinklab.storage.prefetch_cache import PrefetchCache
+from shrinklab.storage.workspace import Workspace
+from shrinklab.workflows import preflight
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -61,7 +66,7 @@ def remote(settings):
 
 def test_only_the_needed_files_are_fetched_once(hub, remote):
     record = download(remote)
-    assert record["revision"] == COMMIT
+    assert record.revision == COMMIT
     assert sorted(name for name, _ in hub.fetched) == sorted(hub.wanted)
     hub.refusal = (429, "")
     assert download(remote) == record
@@ -71,9 +76,9 @@ def test_a_download_resumes_inside_a_file(hub, remote):
     shard = hub.lost = max(name for name in hub.wanted if name.endswith(".safetensors"))
     with pytest.raises(LabError):
         download(remote)
-    (places(remote)[0] / f".{COMMIT}" / shard).write_bytes(hub.files[shard][:1000])
+    (paths(remote.model, Workspace(remote.workspace))[0] / f".{COMMIT}" / shard).write_bytes(hub.files[shard][:1000])
     hub.lost, hub.fetched = None, []
-    assert (Path(download(remote)["path"]) / shard).read_bytes() == hub.files[shard]
+    assert (download(remote).path / shard).read_bytes() == hub.files[shard]
     assert hub.fetched == [(shard, 1000)]
 
 
@@ -83,8 +88,8 @@ def test_damage_on_the_way_or_on_disk_is_caught(hub, remote):
         download(remote)
     hub.corrupt = False
     record = download(remote)
-    checkpoint.weight_files(Path(record["path"]))[0].write_bytes(b"cut")
-    assert download(remote)["digest"] == record["digest"]
+    model_folder.weight_files(record.path)[0].write_bytes(b"cut")
+    assert download(remote).digest == record.digest
 
 
 @pytest.mark.parametrize(
@@ -93,7 +98,11 @@ def test_damage_on_the_way_or_on_disk_is_caught(hub, remote):
 )
 def test_each_refusal_gets_one_line(hub, remote, refusal, message):
     hub.refusal = refusal
-    for stage in (download, check.check_model):
+    workspace = Workspace(remote.workspace)
+    for stage in (
+        download,
+        lambda settings: preflight.model_size(settings.model, workspace, PrefetchCache("", workspace)),
+    ):
         with pytest.raises(LabError, match=message) as error:
             stage(remote)
         assert "\n" not in str(error.value)
@@ -125,29 +134,29 @@ def test_pickled_and_truncated_weights_are_refused(settings, tiny, tmp_path):
 
 
 def test_a_model_in_s3_is_the_same_model_and_a_corrupt_shard_is_named(settings, tiny, s3):
-    folders.put(s3, tiny(), checkpoint.digests(tiny()), "base", {})
-    folders.put(s3, tiny("qwen2"), checkpoint.digests(tiny("qwen2")), "base-other", {})
+    folders.put(s3, tiny(), digests.of_folder(tiny()), "base", Manifest())
+    folders.put(s3, tiny("qwen2"), digests.of_folder(tiny("qwen2")), "base-other", Manifest())
     stored = settings.replace(model_id=f"s3://{s3.bucket}/base")
-    assert download(stored)["digest"] == download(settings)["digest"]
+    assert download(stored).digest == download(settings).digest
     s3.client.put_object(Bucket=s3.bucket, Key="base/model.safetensors", Body=b"rot")
     with pytest.raises(LabError, match="model.safetensors is corrupt"):
         download(stored)
 
 
 def test_the_check_passes_on_a_local_minio_and_leaves_nothing(settings):
-    record = check.check(settings)
-    assert record["ready"] and [line["check"] for line in record["lines"] if line["passed"]] == [
+    record = check(settings)
+    assert record.ready and [line.check for line in record.lines if line.passed] == [
         "Versions", "Model", "Data", "Disk", "Memory", "GPU", "S3",
     ]  # fmt: skip
     assert not list((settings.workspace / "minio" / "data" / "models").rglob("xl.meta"))
 
 
 def test_the_check_reports_every_failure_and_stops_only_for_blocking_ones(settings, s3, monkeypatch):
-    slow = check.check(settings.replace(profile="workshop", calibration_data="bundled", eval_tasks="none"))
-    assert slow["ready"] and [line["check"] for line in slow["lines"] if not line["passed"]] == ["GPU"]
+    slow = check(settings.replace(profile="workshop", calibration_data="bundled", eval_tasks="none"))
+    assert slow.ready and [line.check for line in slow.lines if not line.passed] == ["GPU"]
     monkeypatch.setenv("AWS_S3_BUCKET", "absent")
     with pytest.raises(LabError, match="Data: There is no file.*S3: .*no bucket 'absent'"):
-        check.require_ready(check.check(settings.replace(calibration_data="absent.txt")))
+        check(settings.replace(calibration_data="absent.txt")).require_ready()
 
 
 @pytest.mark.parametrize(
@@ -155,10 +164,10 @@ def test_the_check_reports_every_failure_and_stops_only_for_blocking_ones(settin
     [((7, 0), "no no no"), ((8, 0), "yes yes weights only"), ((8, 9), "yes yes yes"), ((12, 0), "no yes yes")],
 )
 def test_the_check_knows_what_each_gpu_serves(capability, expected):
-    assert " ".join(check.servable(capability).values()) == expected
+    assert " ".join(SCHEMES[name].served_on(capability) for name in ("int8", "int4", "fp8")) == expected
 
 
 def test_the_description_adds_up(settings, tiny):
     record = download(settings)
-    assert record["bytes"] == 2 * record["parameters"] == sum(record["bytes_by_part"].values())
-    assert record["group_sizes"] == [64, 32]
+    assert record.bytes == 2 * record.parameters == sum(record.bytes_by_part.values())
+    assert record.group_sizes == [64, 32]

@@ -9,14 +9,12 @@ from pathlib import Path
 import kit
 import pytest
 
-from shrinklab.core import checkpoint
-from shrinklab.core.errors import LabError
-from shrinklab.core.workspace import Workspace
-from shrinklab.stages.download import download
-from shrinklab.stages.evaluate import evaluate
-from shrinklab.stages.quantize import quantize
-from shrinklab.stages.upload import upload
+from shrinklab import download, evaluate, quantize, upload
+from shrinklab.errors import LabError
+from shrinklab.records.storage import Manifest
+from shrinklab.runtime import digests
 from shrinklab.storage import folders
+from shrinklab.storage.workspace import Workspace
 
 KILLER = """
 import os, sys, importlib
@@ -46,28 +44,28 @@ def killed(after, stage, settings):
 
 
 def test_a_killed_download_is_finished_by_the_next(settings, s3, tiny):
-    folders.put(s3, tiny(), checkpoint.digests(tiny()), "base", {})
+    folders.put(s3, tiny(), digests.of_folder(tiny()), "base", Manifest())
     stored = settings.replace(model_id=f"s3://{s3.bucket}/base")
     killed("shrinklab.storage.folders:get:1", "download", stored)
-    assert download(stored)["digest"] == download(settings)["digest"]
+    assert download(stored).digest == download(settings).digest
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("after", ["shrinklab.quantization.saving:save:1", "pathlib:Path.rename:1"])
 def test_a_killed_quantize_leaves_the_old_model_whole(evaluated, after):
-    old = evaluate(evaluated)["files"]
+    old = evaluate(evaluated).files
     killed(after, "quantize", evaluated.replace(seed=1, num_calibration_samples=20))
-    assert evaluate(evaluated)["files"] == old
-    assert quantize(evaluated.replace(seed=1, num_calibration_samples=20))["files"] != old
+    assert evaluate(evaluated).files == old
+    assert quantize(evaluated.replace(seed=1, num_calibration_samples=20)).files != old
     assert [path.name for path in (evaluated.workspace / "models").iterdir()] == ["tiny-int8"]
 
 
 @pytest.mark.slow
 def test_a_killed_evaluate_leaves_no_half_result(evaluated):
-    expected = evaluate(evaluated)["closeness"]
+    expected = evaluate(evaluated).closeness
     shutil.rmtree(evaluated.workspace / "cache")
     killed("shrinklab.evaluation.closeness:head_input:2", "evaluate", evaluated)
-    assert evaluate(evaluated)["closeness"] == expected
+    assert evaluate(evaluated).closeness == expected
 
 
 @pytest.mark.parametrize(("after", "whole"), [("_stage", True), ("_copy_in", False)])
@@ -75,12 +73,12 @@ def test_a_killed_evaluate_leaves_no_half_result(evaluated):
 def test_a_killed_upload_is_finished_by_the_next(evaluated, s3, after, whole):
     upload(evaluated)
     newer = evaluated.replace(num_calibration_samples=20)
-    files = quantize(newer)["files"]
+    files = quantize(newer).files
     evaluate(newer)
     killed(f"shrinklab.storage.folders:{after}:1", "upload", newer)
-    assert folders.read_manifest(s3, "tiny-int8")["complete"] == whole
-    assert upload(newer)["bytes_sent"] == 0
-    assert {name: entry["sha256"] for name, entry in folders.whole(s3, "tiny-int8")["files"].items()} == files
+    assert folders.read_manifest(s3, "tiny-int8").complete == whole
+    assert upload(newer).bytes_sent == 0
+    assert {name: entry.sha256 for name, entry in folders.require_complete(s3, "tiny-int8").files.items()} == files
 
 
 def test_two_runs_cannot_work_on_one_model(evaluated):
@@ -131,4 +129,4 @@ def test_a_user_with_no_passwd_entry_or_home(settings, s3):
         ]
         result = subprocess.run(command, env=env, capture_output=True, text=True, cwd=Path(settings.workspace).parent)
         assert result.returncode == 0, result.stderr
-    assert folders.whole(s3, "tiny-int8") and not (settings.workspace.parent / "~").exists()
+    assert folders.require_complete(s3, "tiny-int8") and not (settings.workspace.parent / "~").exists()

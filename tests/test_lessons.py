@@ -5,6 +5,7 @@ import re
 import runpy
 import statistics
 import subprocess
+from types import SimpleNamespace
 
 import kit
 import nbformat
@@ -13,17 +14,18 @@ import torch
 from test_pipeline import parse
 
 from shrinklab import cli
-from shrinklab.core.kit import MATERIALS
-from shrinklab.core.settings import Settings
-from shrinklab.lesson import exercises, runner
-from shrinklab.pipeline import definition, steps
+from shrinklab.config.settings import GROUP_OF, Settings
+from shrinklab.models.families import FAMILIES
+from shrinklab.notebook import exercises, runner
+from shrinklab.openshift.pipeline import definition, steps
 from shrinklab.quantization import recipes
 from shrinklab.quantization.matched import solver
 from shrinklab.quantization.plan import make_plan
+from shrinklab.runtime.kit import MATERIALS
 from tools import generate
 
 LESSONS = {path.name[:2]: nbformat.read(path, 4) for path in runner.notebooks(["all"])}
-PAGES = [kit.ROOT / "README.md", *kit.ROOT.glob("docs/*.md"), *MATERIALS.glob("*/README.md")]
+PAGES = [*kit.ROOT.glob("*.md"), *kit.ROOT.glob("docs/*.md"), *MATERIALS.glob("*/README.md")]
 
 
 def cell(number, tag):
@@ -49,7 +51,7 @@ def test_each_lesson_has_the_same_form(number):
     )
     assert (
         second.metadata.tags == ["parameters"]
-        and set(re.findall(r"^(\w+) = None", second.source, re.M)) <= Settings.model_fields.keys()
+        and set(re.findall(r"^(\w+) = None", second.source, re.M)) <= GROUP_OF.keys()
     )
     assert all(part in last.source for part in ("## Takeaways", "## Questions", "**Free the GPU:**"))
     assert statistics.median(len(each.source.splitlines()) for each in code) <= 8
@@ -72,10 +74,12 @@ def test_the_stub_fails_the_solution_passes_and_no_later_cell_needs_it(number):
 @pytest.mark.parametrize("method", ["matched", "gptq", "awq", "rtn"])
 @pytest.mark.parametrize("given", [{"quantization_type": "int4", "effort": "high"}, {"smoothing_strength": 0.3}, {}])
 def test_the_recipe_in_03_is_the_stages(method, given):
-    plan = make_plan(Settings.of(method=method, **given), {"dtype": "BF16", "model_type": "llama", "group_sizes": [64]})
+    source, family = SimpleNamespace(dtype="BF16", model_type="llama", group_sizes=[64]), FAMILIES["llama"]
+    plan = make_plan(Settings.of(method=method, **given).recipe, source)
     names = {"plan": plan, "target": {"config_groups": {"group_0": recipes.build_scheme(plan)}, "ignore": ["lm_head"]}}
+    names["job"] = SimpleNamespace(family=family)
     exec(cell("03", "recipe"), names)
-    theirs = recipes.build_recipe(plan, ["lm_head"])
+    theirs = recipes.build_recipe(plan, ["lm_head"], family)
     assert [(type(each), each.model_dump()) for each in names["recipe"]] == [
         (type(each), each.model_dump()) for each in theirs
     ]
@@ -96,7 +100,8 @@ def test_the_wiring_in_11_is_the_commands(tmp_path):
     settings = Settings.of()
     wirings = (functions(cell("11", "wiring"), steps=steps)["wiring"], definition.wiring)
     lesson, command = (
-        parse(definition.write(definition.build(settings, wire), tmp_path / "p.yaml", settings)) for wire in wirings
+        parse(definition.write(definition.build(settings, wire), tmp_path / "p.yaml", settings.cluster))
+        for wire in wirings
     )
     assert (lesson.tasks, lesson.pods) == (command.tasks, command.pods)
 
@@ -105,7 +110,7 @@ def test_generated_files_are_up_to_date():
     assert [path.name for path, text in generate.files().items() if path.read_text() != text] == [], (
         "run `make generate`"
     )
-    assert all(f"| `{name}` |" in generate.settings_page() for name in Settings.model_fields)
+    assert all(f"| `{name}` |" in generate.settings_page() for name in GROUP_OF)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda path: str(path.relative_to(kit.ROOT)))

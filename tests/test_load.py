@@ -1,14 +1,16 @@
 import json
-from pathlib import Path
 
+import kit
 import pytest
 from tokenizers import Tokenizer
 
 from benchmarks import scripted
-from shrinklab.core import texts
-from shrinklab.core.errors import LabError
-from shrinklab.load import locust_master, metrics, prompts
-from shrinklab.stages import load_test as stage
+from shrinklab import load_test
+from shrinklab.data import texts
+from shrinklab.errors import LabError
+from shrinklab.loadtest import metrics, prompts
+from shrinklab.openshift import locust_pods
+from shrinklab.records.loadtest import Request
 from shrinklab.storage import folders
 
 
@@ -18,19 +20,18 @@ def brief(settings, s3):
 
 
 def raw(record, index=0):
-    return list(texts.read_table(Path(record["raw"]) / record["levels"][index]["file"]))
+    return list(texts.read_table(record.raw / record.levels[index].file))
+
+
+def choose(settings, tokenizer):
+    return prompts.choose(kit.reader(settings).prompts(settings.load.prompts_data), settings.load, tokenizer)
 
 
 def test_the_formulas(settings):
     def request(start, first=0.2, error=None):
-        return {
-            "start_s": start,
-            "first_token_s": start + first,
-            "end_s": start + 1,
-            "output_tokens": 41,
-            "lag_s": 0.001,
-            "error": error,
-        }
+        return Request(
+            start_s=start, first_token_s=start + first, end_s=start + 1, output_tokens=41, lag_s=0.001, error=error
+        )
 
     requests = [
         request(0, first=0.9),
@@ -40,7 +41,7 @@ def test_the_formulas(settings):
         request(11),
     ]
     level = metrics.summarise(
-        requests, settings.replace(warmup_seconds=1, load_seconds=10, max_ttft_ms=500, cost_per_hour=3.6)
+        requests, metrics.Window(1, 10), settings.replace(max_ttft_ms=500, cost_per_hour=3.6).load
     )
     expected = {
         "requests": 11,
@@ -56,12 +57,12 @@ def test_the_formulas(settings):
         "cost_per_million_tokens": 1000 / 41,
         "generator_lag_p95_ms": 1,
     }
-    assert {name: level[name] for name in expected} == pytest.approx(expected)
+    assert {name: getattr(level, name) for name in expected} == pytest.approx(expected)
 
 
 def test_prompts_are_filtered_and_seeded(settings, tiny, tmp_path):
     tokenizer = Tokenizer.from_file(str(tiny() / "tokenizer.json"))
-    first, again, other = (prompts.choose(settings.replace(seed=seed, num_prompts=20), tokenizer) for seed in (1, 1, 2))
+    first, again, other = (choose(settings.replace(seed=seed, num_prompts=20), tokenizer) for seed in (1, 1, 2))
     assert first == again != other and all(8 <= len(tokenizer.encode(prompt)) - 1 <= 48 for prompt in first)
     (tmp_path / "share.json").write_text(
         json.dumps([{"conversations": [{"from": "human", "value": p}, {"from": "gpt", "value": "x"}]} for p in first])
@@ -69,9 +70,9 @@ def test_prompts_are_filtered_and_seeded(settings, tiny, tmp_path):
     (tmp_path / "lines.txt").write_text("\n".join(first))
     (tmp_path / "spaced.txt").write_text("\n\n".join(first))
     for name in ("share.json", "lines.txt", "spaced.txt"):
-        assert sorted(prompts.choose(settings.replace(prompts_data=tmp_path / name), tokenizer)) == sorted(first)
+        assert sorted(choose(settings.replace(prompts_data=tmp_path / name), tokenizer)) == sorted(first)
     with pytest.raises(LabError, match="Widen"):
-        prompts.choose(settings.replace(min_prompt_tokens=5000, max_prompt_tokens=6000), tokenizer)
+        choose(settings.replace(min_prompt_tokens=5000, max_prompt_tokens=6000), tokenizer)
 
 
 @pytest.mark.parametrize("api", ["openai", "tgi", "triton"])
@@ -79,7 +80,7 @@ def test_prompts_are_filtered_and_seeded(settings, tiny, tmp_path):
 def test_each_api_is_timed_to_the_end_of_its_stream(brief, s3, monkeypatch, api):
     monkeypatch.setenv("ENDPOINT_TOKEN", "t0ken")
     with scripted.serving(seen=(seen := [])) as url:
-        record = stage.load_test(
+        record = load_test(
             brief.replace(endpoint=url, endpoint_api=api, endpoint_model="m" if api == "triton" else None)
         )
     requests = raw(record)
@@ -87,10 +88,10 @@ def test_each_api_is_timed_to_the_end_of_its_stream(brief, s3, monkeypatch, api)
     # The server cannot be early, so these hold on a machine of any speed.
     assert all(r["first_token_s"] - r["start_s"] >= 0.2 and r["end_s"] - r["start_s"] >= 0.3 for r in requests)
     assert {token for token, _ in seen} == {"Bearer t0ken"} and len({json.dumps(body) for _, body in seen}) == len(seen)
-    assert record["levels"][0]["server_samples"][0]["vllm:num_requests_waiting"] == 3
-    assert {"prompts.jsonl", "load-test.json", record["levels"][0]["file"]} == folders.whole(
-        s3, record["url"].split("/", 3)[3][:-1]
-    )["files"].keys()
+    assert record.levels[0].server_samples[0]["vllm:num_requests_waiting"] == 3
+    assert {"prompts.jsonl", "load-test.json", record.levels[0].file} == folders.require_complete(
+        s3, record.url.split("/", 3)[3][:-1]
+    ).files.keys()
     assert not [path for path in brief.workspace.rglob("*") if path.is_file() and b"t0ken" in path.read_bytes()]
 
 
@@ -98,10 +99,8 @@ def test_each_api_is_timed_to_the_end_of_its_stream(brief, s3, monkeypatch, api)
 @pytest.mark.slow
 def test_a_bad_stream_inside_http_200_is_a_failure(brief, fault, message):
     with scripted.serving(fault) as url:
-        (level,) = stage.load_test(brief.replace(endpoint=url, users="1"))["levels"]
-    assert (
-        0 < level["errors"] < level["requests"] and message in level["first_error"] and level["latency_p50_ms"] >= 300
-    )
+        (level,) = load_test(brief.replace(endpoint=url, users="1")).levels
+    assert 0 < level.errors < level.requests and message in level.first_error and level.latency_p50_ms >= 300
 
 
 @pytest.mark.slow
@@ -109,13 +108,13 @@ def test_a_dead_endpoint_is_an_error(brief):
     with scripted.serving() as url:
         pass
     with pytest.raises(LabError, match="Every request"):
-        stage.load_test(brief.replace(endpoint=url, endpoint_model="m"))
+        load_test(brief.replace(endpoint=url, endpoint_model="m"))
 
 
 @pytest.mark.slow
 def test_a_master_and_two_workers_share_the_arrivals(brief):
     with scripted.serving() as url:
-        record = stage.load_test(brief.replace(endpoint=url, locust_workers=2, rates="5,10", load_seconds=2.7))
+        record = load_test(brief.replace(endpoint=url, locust_workers=2, rates="5,10", load_seconds=2.7))
     assert [sorted(request["number"] for request in raw(record, index)) for index in (1, 2)] == [
         list(range(15)),
         list(range(30)),
@@ -125,21 +124,21 @@ def test_a_master_and_two_workers_share_the_arrivals(brief):
 @pytest.mark.slow
 def test_the_sweep_stops_at_saturation(brief):
     with scripted.serving(slots=2) as url:
-        levels = stage.load_test(brief.replace(endpoint=url, rates="auto", load_seconds=3))["levels"]
-    assert levels[-1]["saturated"] and not any(level["saturated"] for level in levels[1:-1]) and len(levels) > 2
+        levels = load_test(brief.replace(endpoint=url, rates="auto", load_seconds=3)).levels
+    assert levels[-1].saturated and not any(level.saturated for level in levels[1:-1]) and len(levels) > 2
 
 
 @pytest.mark.slow
 def test_answers_that_outlast_the_window_are_still_measured(brief):
     with scripted.serving() as url:
         hasty = brief.replace(endpoint=url, rates="10", warmup_seconds=0.05, load_seconds=0.1)
-        users, arrivals = stage.load_test(hasty)["levels"]
-    assert users["requests"] == 2 and users["latency_p50_ms"] >= 300
-    assert users["output_tokens_per_s"] * users["window_s"][1] == pytest.approx(2 * 6)
-    assert arrivals["window_s"][0] >= 0.3 and arrivals["requests"] >= 11
+        users, arrivals = load_test(hasty).levels
+    assert users.requests == 2 and users.latency_p50_ms >= 300
+    assert users.output_tokens_per_s * users.window_s[1] == pytest.approx(2 * 6)
+    assert arrivals.window_s[0] >= 0.3 and arrivals.requests >= 11
 
 
-def test_the_cluster_accepts_locusts_manifests_and_one_command_removes_them(cluster, settings):
-    for manifest in locust_master.manifests(2):
+def test_the_cluster_accepts_locusts_manifests_and_one_command_removes_them(cluster):
+    for manifest in locust_pods.manifests(2):
         cluster.apply(manifest)
-    assert len(stage.remove(settings.replace(namespace=cluster.namespace))) == 5 and not cluster.find("deployments")
+    assert len(locust_pods.remove(cluster.namespace)) == 5 and not cluster.find("deployments")

@@ -13,13 +13,13 @@ import kit
 import nbformat
 import pytest
 
-from shrinklab.core.kit import NOTEBOOKS
-from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import Workspace
-from shrinklab.lesson import runner
-from shrinklab.stages.evaluate import evaluate
-from shrinklab.stages.quantize import quantize
+from shrinklab import evaluate, quantize
+from shrinklab.config.settings import Settings
+from shrinklab.notebook import runner
+from shrinklab.report import page
+from shrinklab.runtime.kit import NOTEBOOKS
 from shrinklab.storage import folders, minio
+from shrinklab.storage.workspace import Workspace
 
 pytestmark = pytest.mark.slow
 TOKEN = "t0ken-for-the-endpoint"
@@ -27,14 +27,16 @@ TOKEN = "t0ken-for-the-endpoint"
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    """One rehearsal, as a class would have it: from a prefetched shelf, with the Hub off and an empty cache."""
+    """One rehearsal, as a class would have it: from a prefetch cache, with the Hub off and an empty cache."""
     root = tmp_path_factory.mktemp("lab")
-    (root / "shelf").mkdir()
+    (root / "prefetched").mkdir()
     short = {"num_calibration_samples": 16, "max_seq_length": 128, "num_heldout_samples": 4, "eval_tasks": "none"}
-    kit.command("prefetch", *kit.flags(workspace=root / "instructor", prefetched=root / "shelf", method="rtn", **short))
+    kit.command(
+        "prefetch", *kit.flags(workspace=root / "instructor", prefetched=root / "prefetched", method="rtn", **short)
+    )
     given = {
         "workspace": root / "workspace",
-        "prefetched": root / "shelf",
+        "prefetched": root / "prefetched",
         "max_trials": 2,
         "load_seconds": 2,
         "rates": 1,
@@ -50,7 +52,7 @@ def lab(tmp_path_factory):
         return "\n".join(output.get("text") or output.data.get("text/plain", "") for output in outputs)
 
     def record(stage, name="smollm2-int8"):
-        return workspace.require(name, stage)
+        return page.current_records(name, workspace)[stage]
 
     return SimpleNamespace(
         root=root, workspace=workspace, result=result, shown=shown, record=record, settings=Settings.of(**given)
@@ -82,20 +84,20 @@ def test_each_notebook_shows_its_result_and_no_library_noise(lab, number, signs)
 
 def test_the_model_is_smaller_close_and_stored(lab):
     made, judged = lab.record("quantize"), lab.record("evaluate")
-    assert made["bytes"] < 0.62 * made["base_bytes"] and judged["closeness"]["kl"] < 0.015
-    assert judged["scores"][0]["base"] > 0.5 and judged["scores"][0]["questions"] == 60
+    assert made.bytes < 0.62 * made.base_bytes and judged.closeness.kl < 0.015
+    assert judged.scores[0].base > 0.5 and judged.scores[0].questions == 60
     with minio.connect(lab.workspace) as s3:
-        assert {name: entry["sha256"] for name, entry in folders.whole(s3, "smollm2-int8")["files"].items()} == made[
-            "files"
-        ]
+        assert {
+            name: entry.sha256 for name, entry in folders.require_complete(s3, "smollm2-int8").files.items()
+        } == made.files
 
 
 def test_the_later_lessons_leave_their_results(lab):
-    levels = lab.record("load-test")["levels"]
-    assert [(level["role"], level["errors"], level["mean_output_tokens"]) for level in levels] == [
+    levels = lab.record("load-test").levels
+    assert [(level.role, level.errors, level.mean_output_tokens) for level in levels] == [
         (r, 0, 48) for r in ("base", "quantized") for _ in range(3)
     ]
-    assert sum(trial["state"] == "complete" for trial in lab.record("tune", "smollm2-int4")["trials"]) == 2
+    assert sum(trial.state == "complete" for trial in lab.record("tune", "smollm2-int4").trials) == 2
     assert (lab.workspace.root / "quantization_pipeline.yaml").stat().st_size > 100_000
 
 
@@ -130,7 +132,7 @@ def test_no_secret_reaches_any_output(lab):
 def test_the_other_types_pass_too(lab, scheme):
     settings = lab.settings.replace(quantization_type=scheme, eval_tasks="none")
     quantize(settings)
-    assert evaluate(settings)["verdict"]["passed"]
+    assert evaluate(settings).verdict.passed
 
 
 def test_a_damaged_model_fails_the_run_and_is_kept_under_rejected(lab, tmp_path):
@@ -141,7 +143,7 @@ def test_a_damaged_model_fails_the_run_and_is_kept_under_rejected(lab, tmp_path)
     result = kit.command("run", "04", "05", "11", *kit.flags(workspace=root, eval_tasks="none"), check=False)
     assert result.returncode == 1 and "rejected/smollm2-int8/" in result.stderr and "11_pipeline" not in result.stderr
     with minio.connect(Workspace(root)) as s3:
-        assert folders.whole(s3, "rejected/smollm2-int8") and not s3.objects("smollm2-int8")
+        assert folders.require_complete(s3, "rejected/smollm2-int8") and not s3.objects("smollm2-int8")
 
 
 def test_plain_papermill_refuses_a_mistyped_parameter_and_names_a_missing_input(tmp_path):

@@ -14,18 +14,18 @@ import pytest
 import servers
 import yaml
 
-from shrinklab.cluster import api, nodes
-from shrinklab.core import devices
-from shrinklab.core.errors import LabError
-from shrinklab.core.kit import MATERIALS
-from shrinklab.core.placement import GKE_PREEMPTIBLE, Placement
-from shrinklab.core.settings import Settings, names_in
-from shrinklab.core.workspace import Workspace
-from shrinklab.lesson import accelerators
-from shrinklab.pipeline import bundle, definition, local, submit
-from shrinklab.pods import check, gpu
-from shrinklab.stages.quantize import quantize
+from shrinklab import quantize
+from shrinklab.config.cluster import GKE_PREEMPTIBLE, ClusterConfig
+from shrinklab.config.settings import Settings, names_in
+from shrinklab.errors import LabError
+from shrinklab.notebook import accelerators
+from shrinklab.openshift import bundle, devices, kube, nodes
+from shrinklab.openshift.pipeline import definition, local, submit
+from shrinklab.openshift.placement import Placement
+from shrinklab.openshift.pods import check, gpu
+from shrinklab.runtime.kit import MATERIALS
 from shrinklab.storage import folders
+from shrinklab.storage.workspace import Workspace
 
 STEPS = ("download", "quantize", "evaluate", "upload")
 # Each was checked against the protos of OpenShift AI 2.20's backend, which refuses a field that it does not know.
@@ -150,7 +150,7 @@ def test_2_19_gets_constants(tmp_path):
 
 def test_each_placement_reaches_the_platform_spec(tmp_path):
     def placed(**given):
-        return Placement.of(Settings.of(**{"accelerator_count": 1, **given}))
+        return Placement.of(Settings.of(**{"accelerator_count": 1, **given}).placement)
 
     placements = {
         "t4": placed(node_selector="cloud.google.com/gke-accelerator=nvidia-tesla-t4"),
@@ -162,7 +162,7 @@ def test_each_placement_reaches_the_platform_spec(tmp_path):
         "fpga": placed(accelerator_type="xilinx/aws-vu9p-f1"),
     }
     smoke = parse(
-        definition.write(definition.smoke_check(Settings.of(), placements), tmp_path / "s.yaml", Settings.of())
+        definition.write(definition.smoke_check(ClusterConfig(), placements), tmp_path / "s.yaml", ClusterConfig())
     )
     keys = {task["taskInfo"]["name"]: name for name, task in smoke.tasks.items()}
     pods = {name: smoke.pods[key] for name, key in keys.items()}
@@ -194,25 +194,25 @@ def test_a_step_looks_for_the_device_that_it_asked_for(tmp_path, settings):
     with pytest.raises(LabError, match="asked for 2 x google.com/tpu and has 1"):
         devices.require_devices("google.com/tpu", 2, tmp_path)
     with pytest.raises(LabError, match="asked for 16 x nvidia.com/gpu"):
-        gpu.require(settings.replace(accelerator_count=16))
+        gpu.require(settings.replace(accelerator_count=16).placement)
 
 
-def test_nodes_are_listed_from_a_real_api_server(cluster, kubeconfigs, monkeypatch, settings):
+def test_nodes_are_listed_from_a_real_api_server(cluster, kubeconfigs, monkeypatch):
     for node in accelerators.example_nodes():
         servers.plant(cluster, "Node", node["metadata"]["name"], **node)
-    offers, source = accelerators.offers_or_example(settings)
-    assert source == "This cluster's nodes" and {(o["node"], o["count"], o["spot"]) for o in offers} >= {
+    offers, source = accelerators.offers_or_example("")
+    assert source == "This cluster's nodes" and {(o.node, o.count, o.spot) for o in offers} >= {
         ("tpu", 4, False),
         ("l4-spot", 1, True),
     }
     obstacles = {
-        offer["node"]: nodes.obstacle(Placement.of(Settings.of(profile="workshop")), offer) for offer in offers
+        offer.node: nodes.obstacle(Placement.of(Settings.of(profile="workshop").placement), offer) for offer in offers
     }
     assert [node for node, why in obstacles.items() if not why] == ["l4", "t4"] and obstacles[
         "cpu"
     ] == "Insufficient nvidia.com/gpu"
     monkeypatch.setenv("KUBECONFIG", str(kubeconfigs[1]))
-    assert "Made-up nodes. The cluster refuses" in accelerators.offers_or_example(settings)[1]
+    assert "Made-up nodes. The cluster refuses" in accelerators.offers_or_example("")[1]
 
 
 @pytest.fixture
@@ -220,7 +220,7 @@ def first_step(cluster, s3, settings, monkeypatch):
     """The check step, reading its Secrets from a real API server."""
     servers.plant(cluster, "Secret", "aws-connection-my-models", stringData=s3.variables())
     servers.plant(cluster, "Secret", "hub", stringData={"HF_TOKEN": "hf_example"})
-    monkeypatch.setattr(api, "Cluster", lambda: cluster)
+    monkeypatch.setattr(kube, "Cluster", lambda: cluster)
     monkeypatch.setenv("HF_TOKEN", "")
     given = definition.arguments(settings) | {"secret_name": "My - Models", "output_path": check.DEFAULT_OUTPUT}
     return lambda **changes: check.run(given | changes)
@@ -312,7 +312,7 @@ def test_submit_uploads_a_version_starts_it_and_follows_it(pipeline_server, clus
         pipeline_url=pipeline_server.url,
         max_kl=0.5,
     )
-    assert submit.submit(settings, compiled=compiled.path)["state"] == "SUCCEEDED"
+    assert submit.submit(settings, compiled=compiled.path).state == "SUCCEEDED"
     sent = pipeline_server.runs[0].runtime_config.parameters
     assert sent == compiled.defaults | {"max_kl": "0.5", "storage_class": "gp3"}
     assert pipeline_server.tokens == {f"Bearer {cluster.token}"}
@@ -330,6 +330,10 @@ def test_submit_uploads_a_version_starts_it_and_follows_it(pipeline_server, clus
 def test_submit_refuses_files_that_pods_cannot_read(settings):
     with pytest.raises(LabError, match="Pods cannot read"):
         submit.submit(settings)
+
+
+def run_locally(path, arguments, settings):
+    return local.run(path, arguments, settings.storage, Workspace(settings.workspace))
 
 
 def edited(compiled, path, edit):
@@ -351,9 +355,9 @@ def test_in_clean_environments_the_compiled_yaml_stores_the_same_weights(compile
         assert subprocess.run([python, "-c", "import shrinklab"], capture_output=True).returncode == 1
         command[5] = command[5].replace("python3", str(python))
 
-    local.run(edited(compiled, tmp_path / "clean.yaml", own_python), definition.arguments(settings), settings)
-    stored = folders.whole(s3, "tiny-int8-pipeline")["files"]
-    assert stored["model.safetensors"]["sha256"] == quantize(settings)["files"]["model.safetensors"]
+    run_locally(edited(compiled, tmp_path / "clean.yaml", own_python), definition.arguments(settings), settings)
+    stored = folders.require_complete(s3, "tiny-int8-pipeline").files
+    assert stored["model.safetensors"].sha256 == quantize(settings).files["model.safetensors"]
     run = settings.workspace / "runs" / "pipeline"
     outputs = "".join(path.read_text() for path in run.rglob("*") if path.is_file())
     assert not (run / "volume").exists() and s3.secret_key not in outputs
@@ -368,11 +372,11 @@ def test_in_clean_environments_the_compiled_yaml_stores_the_same_weights(compile
 def test_a_failure_in_any_step_fails_the_run_and_deletes_the_volume(compiled, settings, s3, tmp_path, broken):
     def inject(step, command):
         if step == broken:
-            command[-1] += f"\nimport shrinklab.stages.{step} as stage\nstage.{step} = lambda settings: 1 / 0\n"
+            command[-1] += f"\nimport shrinklab.api.{step} as stage\nstage.{step} = lambda settings: 1 / 0\n"
 
     quick = settings.replace(method="rtn", eval_tasks="none", min_top1_agreement=0)
     with pytest.raises(LabError, match="ZeroDivisionError"):
-        local.run(edited(compiled, tmp_path / "broken.yaml", inject), definition.arguments(quick), quick)
+        run_locally(edited(compiled, tmp_path / "broken.yaml", inject), definition.arguments(quick), quick)
     log = (Workspace(settings.workspace).root / "runs" / "pipeline" / "run.log").read_text()
     assert log.count("ZeroDivisionError: division") == 3 and "createpvc" in log
     assert not (settings.workspace / "runs" / "pipeline" / "volume").exists() and not s3.objects("tiny-int8-pipeline")
@@ -383,18 +387,20 @@ def test_a_failing_verdict_fails_the_run_and_keeps_the_model(settings, s3):
     given = settings.replace(method="rtn", eval_tasks="none", max_kl=1e-9).given()
     result = kit.command("submit", "--local", *kit.flags(**given), check=False)
     assert result.returncode == 1 and "max_kl 1e-09" in result.stderr
-    assert folders.whole(s3, "rejected/tiny-int8-pipeline") and not s3.objects("tiny-int8-pipeline")
+    assert folders.require_complete(s3, "rejected/tiny-int8-pipeline") and not s3.objects("tiny-int8-pipeline")
 
 
 @pytest.mark.slow
 def test_the_smoke_check_fails_without_its_device(settings, s3, tmp_path):
     def run(placement):
-        return local.run(
-            definition.write(definition.smoke_check(settings, {"it": placement}), tmp_path / "s.yaml", settings),
+        return run_locally(
+            definition.write(
+                definition.smoke_check(settings.cluster, {"it": placement}), tmp_path / "s.yaml", settings.cluster
+            ),
             {},
             settings,
         )
 
-    assert run(Placement())["state"] == "SUCCEEDED"
+    assert run(Placement()).state == "SUCCEEDED"
     with pytest.raises(LabError, match="asked for 4 x google.com/tpu and has 0"):
         run(Placement("google.com/tpu", 4))

@@ -1,28 +1,31 @@
 import json
 import shutil
-from pathlib import Path
 
 import kit
 import pytest
 import torch
+from compressed_tensors.quantization import preset_name_to_scheme
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shrinklab.core import checkpoint, tokens
-from shrinklab.core.errors import LabError
-from shrinklab.core.workspace import Workspace
+from shrinklab import prepare_quantization, quantize
+from shrinklab.errors import LabError
+from shrinklab.models import model_folder
+from shrinklab.quantization import contents
+from shrinklab.quantization.matched.modifier import MatchedModifier
 from shrinklab.quantization.recipes import build_recipe
-from shrinklab.stages.quantize import Job, quantize
+from shrinklab.runtime import digests
+from shrinklab.storage.workspace import Workspace
 
 
 def divergence(settings, record):
     """KL from the base, with both models as stock transformers loads them."""
     base, small = (
-        AutoModelForCausalLM.from_pretrained(p, dtype=torch.float32) for p in (settings.model_id, record["path"])
+        AutoModelForCausalLM.from_pretrained(p, dtype=torch.float32) for p in (settings.model.model_id, record.path)
     )
-    rows = tokens.heldout_rows(settings, AutoTokenizer.from_pretrained(record["path"]), base.config)
+    rows = kit.heldout_text(settings).tokenize(AutoTokenizer.from_pretrained(record.path), base.config)
     with torch.no_grad():
         p, q = (
             torch.cat([model(torch.tensor([row])).logits[0] for row in rows]).log_softmax(-1) for model in (base, small)
@@ -36,24 +39,24 @@ def divergence(settings, record):
 )
 def test_each_type_and_method_gives_a_standard_checkpoint(settings, scheme, layout, method):
     record = quantize(settings.replace(quantization_type=scheme, method=method))
-    folder = Path(record["path"])
+    folder = record.path
     config = json.loads((folder / "config.json").read_text())
     assert (config["quantization_config"]["format"], config["dtype"], config["tie_word_embeddings"]) == (
         layout,
         "bfloat16",
         True,
     )
-    assert {"recipe.yaml", "README.md", "tokenizer.json", "chat_template.jinja"} <= record["files"].keys()
-    assert not [t.name for t in checkpoint.tensors(folder) if t.dtype == "F32" or t.name == "lm_head.weight"]
-    assert record["bytes"] == pytest.approx(record["predicted_bytes"], rel=0.005)
-    assert record["versions"]["compressed-tensors"] in (folder / "README.md").read_text()
+    assert {"recipe.yaml", "README.md", "tokenizer.json", "chat_template.jinja"} <= record.files.keys()
+    assert not [t.name for t in model_folder.tensors(folder) if t.dtype == "F32" or t.name == "lm_head.weight"]
+    assert record.bytes == pytest.approx(record.predicted_bytes, rel=0.005)
+    assert record.versions["compressed-tensors"] in (folder / "README.md").read_text()
     assert 0 < divergence(settings, record) < (0.03 if scheme == "int4" else 0.005)
 
 
 @pytest.mark.parametrize("layout", ["llama", "granite", "qwen2", "qwen3", "mistral"])
 def test_matched_beats_gptq_on_each_layout_with_rows_of_unequal_length(settings, tiny, layout):
     settings = settings.replace(model_id=tiny(layout), max_seq_length=512)
-    assert len({len(row) for row in Job(settings).rows}) > 5
+    assert len({len(row) for row in prepare_quantization(settings).rows}) > 5
     for scheme, margin in (("int4", 0.95), ("int8", 1.1)):
         ours, stock = (
             divergence(settings, quantize(settings.replace(quantization_type=scheme, method=m)))
@@ -66,30 +69,30 @@ def test_matched_beats_gptq_on_each_layout_with_rows_of_unequal_length(settings,
 def test_another_layout_gets_stock_gptq_and_says_so(settings, tiny, layout):
     settings = settings.replace(model_id=tiny(layout))
     record = quantize(settings)
-    assert record["plan"]["method"] == "gptq" and layout in record["plan"]["note"]
+    assert record.plan.method == "gptq" and layout in record.plan.note
     assert divergence(settings, record) < 0.005
     with pytest.raises(LabError, match="need a Llama"):
-        Job(settings.replace(smoothing_strength=0.5))
+        prepare_quantization(settings.replace(smoothing_strength=0.5))
 
 
 @pytest.mark.parametrize("layout", ["gpt2", "mixtral"])
 def test_a_layout_without_linear_layers_is_refused_before_calibration(settings, tiny, layout):
     with pytest.raises(LabError, match="quantizes Linear ones"):
-        Job(settings.replace(model_id=tiny(layout))).load()
+        prepare_quantization(settings.replace(model_id=tiny(layout))).load()
 
 
 @pytest.mark.parametrize(("dtype", "stored"), [("float16", "F16"), ("float32", "F32")])
 def test_the_sources_dtype_and_untied_head_are_kept(settings, tiny, dtype, stored):
     settings = settings.replace(model_id=tiny(dtype=dtype, tie_word_embeddings=False, shard="100KB"))
     record = quantize(settings)
-    assert {tensor.dtype for tensor in checkpoint.tensors(Path(record["path"]))} == {stored, "I8"}
+    assert {tensor.dtype for tensor in model_folder.tensors(record.path)} == {stored, "I8"}
     assert divergence(settings, record) < 0.005
 
 
 def test_a_group_size_is_chosen_to_fit_and_a_misfit_names_those_that_do(settings):
-    assert Job(settings.replace(quantization_type="int4")).plan.group_size == 64
+    assert prepare_quantization(settings.replace(quantization_type="int4")).plan.group_size == 64
     with pytest.raises(LabError, match=r"128 does not divide.*\[64, 32\]"):
-        Job(settings.replace(quantization_type="int4", group_size=128))
+        prepare_quantization(settings.replace(quantization_type="int4", group_size=128))
 
 
 @pytest.mark.parametrize("method", ["matched", "gptq"])
@@ -101,8 +104,8 @@ def test_each_recipe_setting_changes_the_weights(settings, method, change):
         method=method, **{**change, **dict.fromkeys(change.keys() - {"quantization_type"}), "observer": "minmax"}
     )
     first, second = quantize(usual), quantize(usual.replace(**change))
-    assert first["files"]["model.safetensors"] != second["files"]["model.safetensors"]
-    assert change.items() <= second["plan"].items()
+    assert first.files["model.safetensors"] != second.files["model.safetensors"]
+    assert change.items() <= dict(second.plan).items()
 
 
 def run(job, recipe):
@@ -114,16 +117,58 @@ def run(job, recipe):
 def test_a_recipe_that_ignores_a_setting_saves_nothing_and_keeps_the_old_model(settings):
     settings = settings.replace(method="rtn", quantization_type="int4")
     old = quantize(settings)
-    job = Job(settings.replace(group_size=32))
+    job = prepare_quantization(settings.replace(group_size=32))
     job.load()
     job.scheme.weights.group_size = 64
     with pytest.raises(LabError, match="group_size = 64, but the settings say 32"):
         run(job, [QuantizationModifier(config_groups={"g": job.scheme}, ignore=job.ignore)])
-    assert checkpoint.digests(job.folder) == old["files"] and list(job.folder.parent.iterdir()) == [job.folder]
+    assert digests.of_folder(job.folder) == old.files and list(job.folder.parent.iterdir()) == [job.folder]
+
+
+def test_saving_describes_the_recipe_that_ran(settings):
+    job = prepare_quantization(settings, quantization_type="int4")
+    job.load()
+    job.scheme.weights.group_size, job.pipeline = 32, "independent"
+    record = run(job, [GPTQModifier(config_groups={"g": job.scheme}, ignore=job.ignore, dampening_frac=0.2)])
+    assert (job.plan.method, job.plan.group_size) == ("matched", 64)
+    assert (record.plan.method, record.plan.group_size, record.plan.dampening_frac) == ("gptq", 32, 0.2)
+    assert (record.plan.effort, record.contents.modifiers, record.contents.ignore) == (
+        None,
+        ["GPTQModifier"],
+        ["lm_head"],
+    )
+    assert "by gptq" in (record.path / "README.md").read_text()
+    assert not prepare_quantization(settings, quantization_type="int4").finished()
+
+
+def test_a_mixed_recipe_is_described_group_by_group_and_not_saved_under_a_plain_types_name(settings, tmp_path):
+    job = prepare_quantization(settings, method="rtn", quantization_type="int4")
+    job.load()
+    job.scheme.targets = ["re:.*mlp.*proj"]
+    groups = {"a": job.scheme, "b": preset_name_to_scheme("W8A8", ["re:.*attn.*proj"])}
+    with pytest.raises(LabError, match="quantization_type = custom, but the settings say int4"):
+        run(job, [QuantizationModifier(config_groups=groups, ignore=job.ignore)])
+    job.model.save_pretrained(tmp_path / "mixed", save_compressed=True)
+    plan, found = contents.describe(tmp_path / "mixed")
+    assert (plan.quantization_type, plan.method, plan.group_size) == ("custom", "rtn", None)
+    assert {(group.quantization_type, group.weights.num_bits) for group in found.groups} == {("int4", 4), ("int8", 8)}
+
+
+def test_the_matched_modifier_works_without_the_kit_and_names_a_layer_to_ignore(tiny):
+    def quantized(**options):
+        model, rows = AutoModelForCausalLM.from_pretrained(tiny()), torch.arange(640).view(10, 64)
+        dataset = torch.utils.data.DataLoader([{"input_ids": row} for row in rows])
+        return oneshot(
+            model=model, dataset=dataset, recipe=[MatchedModifier(scheme="W8A8", **options)], pipeline="matched"
+        )
+
+    assert quantized(ignore=["lm_head"]).model.layers[0].mlp.up_proj.weight.dtype == torch.int8
+    with pytest.raises(LabError, match="This recipe quantizes lm_head. Add it to `ignore`."):
+        quantized()
 
 
 def test_a_silent_fall_back_to_rounding_fails(settings):
-    job = Job(settings.replace(method="gptq", quantization_type="int4"))
+    job = prepare_quantization(settings.replace(method="gptq", quantization_type="int4"))
     job.load()
     with pytest.raises(LabError, match="rounded them plainly"):
         run(job, [GPTQModifier(config_groups={"g": job.scheme}, ignore=job.ignore, dampening_frac=-2.0)])
@@ -135,10 +180,10 @@ def test_a_chat_template_in_the_older_file_survives(settings, tiny, tmp_path):
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": kit.TEMPLATE}))
     (folder / "modeling.py").write_text("raise SystemExit")
     record = quantize(settings.replace(model_id=folder, method="rtn"))
-    chat = AutoTokenizer.from_pretrained(record["path"]).apply_chat_template(
+    chat = AutoTokenizer.from_pretrained(record.path).apply_chat_template(
         [{"role": "user", "content": "Hi"}], tokenize=False
     )
-    assert chat == "<s>[user]Hi</s>" and "modeling.py" not in record["files"]
+    assert chat == "<s>[user]Hi</s>" and "modeling.py" not in record.files
 
 
 @pytest.mark.parametrize("effort", ["normal", "high"])
@@ -147,23 +192,24 @@ def test_the_same_seed_gives_the_same_bytes(settings, effort):
     first, again, other = (
         quantize(settings.replace(output_path=f"m{i}", seed=seed)) for i, seed in enumerate((1, 1, 2))
     )
-    assert (
-        first["files"] == again["files"] and first["files"]["model.safetensors"] != other["files"]["model.safetensors"]
-    )
+    assert first.files == again.files and first.files["model.safetensors"] != other.files["model.safetensors"]
 
 
 @pytest.mark.parametrize("layout", ["granite", "mistral"])
 def test_high_effort_makes_up_for_scant_text(settings, tiny, layout):
     settings = settings.replace(model_id=tiny(layout), quantization_type="int4", num_calibration_samples=5)
     normal, high = (quantize(settings.replace(effort=effort, output_path=effort)) for effort in ("normal", "high"))
-    assert high["bytes"] == normal["bytes"] and divergence(settings, high) < divergence(settings, normal)
+    assert high.bytes == normal.bytes and divergence(settings, high) < divergence(settings, normal)
 
 
 def test_finished_work_is_kept_until_its_inputs_or_files_change(evaluated):
     folder = Workspace(evaluated.workspace).model(evaluated.output_path)
-    assert Job(evaluated).finished() and not Job(evaluated.replace(max_seq_length=100)).finished()
+    assert (
+        prepare_quantization(evaluated).finished()
+        and not prepare_quantization(evaluated.replace(max_seq_length=100)).finished()
+    )
     kit.damage(folder)
-    assert not Job(evaluated).finished()
+    assert not prepare_quantization(evaluated).finished()
 
 
 def test_a_folder_that_the_kit_did_not_make_is_never_replaced(settings):
@@ -173,8 +219,8 @@ def test_a_folder_that_the_kit_did_not_make_is_never_replaced(settings):
 
 
 def test_the_matched_modifier_refuses_another_pipeline(settings):
-    job = Job(settings)
+    job = prepare_quantization(settings)
     job.load()
     job.pipeline = "independent"
     with pytest.raises(LabError, match='pipeline="matched"'):
-        run(job, build_recipe(job.plan, job.ignore))
+        run(job, build_recipe(job.plan, job.ignore, job.family))

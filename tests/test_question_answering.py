@@ -2,8 +2,8 @@ import psutil
 import pytest
 import requests
 
-from shrinklab.core.settings import Settings
-from shrinklab.lesson import serving
+from shrinklab.config.settings import Settings
+from shrinklab.notebook import serving
 
 pytestmark = pytest.mark.slow
 TEXT = "The café was opened by Zoë O'Neill-Åberg in 1987."

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import gguf
 import kit
@@ -18,14 +17,13 @@ import servers
 import torch
 from compressed_tensors.quantization import disable_quantization
 
-from shrinklab.core import models, programs
-from shrinklab.core.errors import LabError
-from shrinklab.core.settings import Settings
-from shrinklab.load import locust_master
-from shrinklab.serving import kserve
-from shrinklab.stages import serve
-from shrinklab.stages.quantize import quantize
-from shrinklab.stages.upload import upload
+from shrinklab import deploy, export, quantize, serve, undeploy, upload
+from shrinklab.api.deploy import stored_folder
+from shrinklab.config.settings import Settings
+from shrinklab.errors import LabError
+from shrinklab.models import loading
+from shrinklab.openshift import kserve, locust_pods
+from shrinklab.runtime import programs
 from shrinklab.storage import folders
 
 LLAMA3_ROPE = {
@@ -42,8 +40,8 @@ READY = {"conditions": [{"type": "Ready", "status": "True"}], "address": {"url":
 @pytest.mark.parametrize("scheme", ["int4", "int8"])
 def test_exported_weights_dequantize_to_the_checkpoints(settings, tiny, tmp_path, scheme):
     settings = settings.replace(model_id=tiny("qwen2"), quantization_type=scheme)
-    model = models.load_model(Path(quantize(settings)["path"]))
-    assert serve.export(settings, tmp_path / "m.gguf")["weights"] == f"Q{scheme[-1]}_0"
+    model = loading.load_model(quantize(settings).path)
+    assert export(tmp_path / "m.gguf", settings).weights == f"Q{scheme[-1]}_0"
     exported = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, 2)
     for name, weight in model.named_parameters():
@@ -60,15 +58,15 @@ def test_the_engine_agrees_with_transformers(settings, tmp_path, layout, scheme)
     folder = kit.make_model(tmp_path / "m", layout, **changes)
     settings = settings.replace(model_id=folder, quantization_type=scheme, port=0)
     model, text = (
-        models.load_model(Path(quantize(settings)["path"])),
+        loading.load_model(quantize(settings).path),
         "In 1874 the river, they said, ran dry for a week or two.",
     )
-    with serve.serve(settings) as server:
+    with serve(settings) as server:
         ids = server.request("/tokenize", {"content": text, "add_special": True}).json()["tokens"]
         answer = server.request(
             "/completion", {"prompt": ids, "n_predict": 1, "n_probs": 20, "logit_bias": [[ids[1], 100]]}
         ).json()
-    assert ids == models.load_tokenizer(folder)(text).input_ids
+    assert ids == loading.load_tokenizer(folder)(text).input_ids
     top = answer["completion_probabilities"][0]["top_logprobs"]
     model.apply(disable_quantization)  # the engine takes the weights, and leaves out the scheme's rounding of inputs
     expected = model(torch.tensor([ids])).logits[0, -1].log_softmax(-1)[[each["id"] for each in top]]
@@ -79,7 +77,7 @@ def test_the_engine_agrees_with_transformers(settings, tmp_path, layout, scheme)
 def test_the_openai_client_works(tmp_path):
     settings = Settings.of(workspace=tmp_path / "w", model_id=kit.REAL_MODEL, method="rtn", port=0)
     quantize(settings)
-    with serve.serve(settings) as server:
+    with serve(settings) as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
         ask = {"model": "smollm2-int8", "temperature": 0, "max_tokens": 16}
         chat = {**ask, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
@@ -98,7 +96,7 @@ def test_the_openai_client_works(tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_no_server_outlives_its_owner(evaluated, stop):
     port = programs.free_port()
-    serve.serve(evaluated.replace(port=0)).stop()  # so that the child finds its GGUF made
+    serve(evaluated.replace(port=0)).stop()  # so that the child finds its GGUF made
     command = [sys.executable, "-m", "shrinklab", "serve", *kit.flags(**evaluated.replace(port=port).given())]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -106,7 +104,7 @@ def test_no_server_outlives_its_owner(evaluated, stop):
         assert b"Serving" in owner.stdout.readline()
         children = psutil.Process(owner.pid).children()
         with pytest.raises(LabError, match="is in use"):
-            serve.serve(evaluated.replace(port=port))
+            serve(evaluated.replace(port=port))
         owner.send_signal(stop)
     psutil.wait_procs(children, timeout=20)
     with pytest.raises(ConnectionRefusedError):
@@ -118,16 +116,16 @@ def test_vllm_is_used_when_it_is_there(evaluated, tmp_path, monkeypatch):
     (tmp_path / "vllm").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     with pytest.raises(LabError, match="serve .*/tiny-int8 --served-model-name tiny-int8 .*--host 127.0.0.1"):
-        serve.serve(evaluated.replace(port=0))
+        serve(evaluated.replace(port=0))
 
 
 def test_manifests_pass_a_strict_field_check():
     settings = Settings.of(profile="workshop", spot="prefer", node_selector="a=b", max_replicas=3)
-    manifests = kserve.manifests("m", "team/m", "secret", settings)
+    manifests = kserve.manifests("m", "team/m", "secret", settings.serving, settings.placement)
     for manifest in (
         *manifests,
-        *kserve.custom_manifests("qa", "image", settings, int8=True),
-        *locust_master.manifests(2),
+        *kserve.custom_manifests("qa", "image", settings.serving, int8=True),
+        *locust_pods.manifests(2),
     ):
         schemas.check_manifest(manifest)
     predictor = manifests[-1]["spec"]["predictor"]
@@ -164,19 +162,19 @@ def test_create_wait_shift_and_delete(deployable, cluster, s3):
         )
 
     threading.Thread(target=controller, daemon=True).start()
-    server = serve.deploy(settings, seconds=60)
+    server = deploy(settings, timeout=60)
     assert (server.url, server.token) == (READY["address"]["url"], "t0ken") and "t0ken" not in repr(server)
+    assert deploy(settings, timeout=60).url == server.url
     assert cluster.get("servingruntimes", "tiny-int8")["spec"]["containers"][0]["image"] == "example.com/their-vllm"
-    predictor = kserve.shift_traffic(cluster, "tiny-int8", serve.stored_folder(settings, "base"), 10)["spec"][
-        "predictor"
-    ]
+    predictor = kserve.shift_traffic(cluster, "tiny-int8", stored_folder(settings, "base"), 10)["spec"]["predictor"]
     assert (predictor["canaryTrafficPercent"], predictor["model"]["storage"]["path"]) == (10, "tiny-base/")
     servers.plant(cluster, "InferenceService", "tiny-base")
-    assert len(serve.remove(settings)) == 6 and [
+    assert len(undeploy(settings)) == 6 and [
         each["metadata"]["name"] for each in cluster.find("inferenceservices")
     ] == ["tiny-base"]
+    assert undeploy(settings) == []
     with pytest.raises(LabError, match="shrinklab did not make it"):
-        serve.deploy(settings, "base")
+        deploy(settings, role="base")
 
 
 def test_a_stuck_service_is_explained(deployable, cluster):
@@ -190,7 +188,7 @@ def test_a_stuck_service_is_explained(deployable, cluster):
         status=servers.UNSCHEDULABLE,
     )
     with pytest.raises(LabError, match="Insufficient nvidia.com/gpu.*stop a workbench"):
-        serve.deploy(deployable, seconds=0)
+        deploy(deployable, timeout=0)
     with pytest.raises(LabError, match="only in Serverless"):
         kserve.shift_traffic(cluster, "tiny-int8", "other", 10)
 
@@ -200,5 +198,5 @@ def test_an_incomplete_upload_is_not_served(deployable, cluster, s3):
     for lost, message in (("model.safetensors", "is missing"), (folders.MANIFEST, "no complete upload")):
         s3.delete([f"tiny-int8/{lost}"])
         with pytest.raises(LabError, match=message):
-            serve.deploy(deployable)
+            deploy(deployable)
     assert not cluster.find("inferenceservices")

@@ -5,21 +5,30 @@ import sys
 import kit
 import pytest
 
-from shrinklab.core import sources
-from shrinklab.core.errors import LabError
-from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import Workspace, replacing
+from shrinklab.config import sources
+from shrinklab.config.settings import Settings
+from shrinklab.errors import LabError
+from shrinklab.storage.atomic import replacing
+from shrinklab.storage.workspace import Workspace
 
 
 def test_profiles_give_the_documented_defaults():
     workshop, quick = Settings.of(profile="workshop"), Settings.of()
-    assert (workshop.output_path, workshop.num_calibration_samples, workshop.max_seq_length) == (
+    assert (
+        workshop.output_path,
+        workshop.calibration.num_calibration_samples,
+        workshop.calibration.max_seq_length,
+    ) == (
         "granite-int8",
         256,
         2048,
     )
-    assert (workshop.tasks, workshop.eval_limit, workshop.num_fewshot) == (["gsm8k"], 250, 5)
-    assert (quick.profile, quick.output_path) == ("quick", "smollm2-int8")
+    assert (workshop.evaluation.tasks, workshop.evaluation.eval_limit, workshop.evaluation.num_fewshot) == (
+        ["gsm8k"],
+        250,
+        5,
+    )
+    assert (quick.lab.profile, quick.output_path) == ("quick", "smollm2-int8")
     assert quick.replace(quantization_type="INT4 ").output_path == "smollm2-int4"
 
 
@@ -59,7 +68,19 @@ def test_parameters_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     monkeypatch.setenv("SHRINKLAB_EVAL_LIMIT", "2")
     monkeypatch.setenv("SHRINKLAB_PORT", "2")
     settings = sources.load({"port": "3"}, tmp_path / "s.yaml")
-    assert (settings.seed, settings.eval_limit, settings.port) == (1, 2, 3)
+    assert (settings.calibration.seed, settings.evaluation.eval_limit, settings.serving.port) == (1, 2, 3)
+
+
+def test_a_mistyped_variable_is_refused(monkeypatch):
+    monkeypatch.setenv("SHRINKLAB_METOD", "rtn")
+    with pytest.raises(LabError, match="SHRINKLAB_METOD sets. Did you mean 'method'"):
+        sources.load({})
+
+
+def test_every_bad_setting_is_named_at_once():
+    with pytest.raises(LabError, match="method cannot be 'gtpq'.*seed cannot be -1.*port cannot be") as refusal:
+        Settings.of(port="any", method="gtpq", seed=-1)
+    assert str(refusal.value).count("seed") == 1
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shrinklab.core import arithmetic, models
-from shrinklab.quantization.matched import blocks, first_tokens, smoothing, solver
+from shrinklab.models import loading
+from shrinklab.quantization.matched import attention_sinks, blocks, smoothing, solver
 from shrinklab.quantization.matched.sums import Sums
+from shrinklab.runtime import arithmetic
 
 GRIDS = [
     solver.Grid(4, 32),
@@ -72,25 +73,25 @@ def test_smoothing_is_finite_and_bounded(layer):
 
 
 def test_first_tokens_weigh_most_where_later_layers_lean_on_them(tiny):
-    model, rows = models.load_model(tiny("llama")), list(torch.arange(240).view(12, 20))
+    model, rows = loading.load_model(tiny("llama")), list(torch.arange(240).view(12, 20))
     block, device = model.model.layers[-1], torch.device("cpu")
-    before = first_tokens.weights(model, rows, device)
+    before = attention_sinks.weights(model, rows, device)
     louder = torch.tensor([0.01] + [0.0001] * 19)[:, None]
     block.mlp.register_forward_hook(lambda _, __, output: output * louder.to(output.dtype))
-    after = first_tokens.weights(model, rows, device)
+    after = attention_sinks.weights(model, rows, device)
     assert len(before) == 2 * len(model.model.layers) and before[block.post_attention_layernorm] < 0.1
     assert max(after, key=after.get) is block.post_attention_layernorm and after[block.post_attention_layernorm] > 10
 
 
 def test_a_weighted_first_token_has_its_huge_channel_smoothed_away(tiny):
     def peak(weight):
-        model, rows = models.load_model(tiny("llama")), list(torch.arange(1, 1 + 8 * 30).view(8, 30))
+        model, rows = loading.load_model(tiny("llama")), list(torch.arange(1, 1 + 8 * 30).view(8, 30))
         norm = model.model.layers[0].input_layernorm
         with torch.no_grad():
             model.get_input_embeddings().weight[[row[0] for row in rows], 5] = 100
             batches = blocks.embed(model, rows, torch.device("cpu"))
             first = batches[0].quantized[0, 0].clone()
-            options = blocks.Options(solver.Grid(8), 0.05, "mse", smoothing.solve, first_token_weights={norm: weight})
+            options = blocks.Options(solver.Grid(8), 0.05, "mse", smoothing.solve, sink_weights={norm: weight})
             blocks.fit(model, batches, options)
             return norm(first).abs().max() / norm(first).abs().median()
 
@@ -130,7 +131,7 @@ def test_gptq_is_the_papers_algorithm_and_much_better_than_rounding():
 def test_the_original_stream_is_the_models_own(tiny, monkeypatch, layout, dtype):
     """Multipliers, biases, sliding windows and padding all have to be right for this to hold."""
     monkeypatch.setattr(blocks, "working_dtype", lambda device: dtype)
-    model = models.load_model(tiny(layout))
+    model = loading.load_model(tiny(layout))
     rows = list(map(torch.arange, (60, 50, 7)))
     with torch.no_grad():
         batches = blocks.embed(model, rows, torch.device("cpu"))

@@ -4,10 +4,10 @@ import subprocess
 
 import pytest
 
-from shrinklab.cluster import nodes
-from shrinklab.core import kit, programs
-from shrinklab.core.placement import Placement
-from shrinklab.core.settings import Settings
+from shrinklab.config.settings import Settings
+from shrinklab.openshift import nodes
+from shrinklab.openshift.placement import Placement
+from shrinklab.runtime import kit, programs
 
 pytestmark = pytest.mark.slow
 
@@ -58,5 +58,5 @@ def test_each_pool_is_selected_by_its_own_placement_and_no_other(tmp_path):
     placements = plan["output_changes"]["placements"]["after"]
     assert len(placements) == 3
     for name, given in placements.items():
-        placement = Placement.of(Settings.of(profile="workshop", **given))
-        assert [offer["node"] for offer in nodes.offers(planned) if not nodes.obstacle(placement, offer)] == [name]
+        placement = Placement.of(Settings.of(profile="workshop", **given).placement)
+        assert [offer.node for offer in nodes.offers(planned) if not nodes.obstacle(placement, offer)] == [name]

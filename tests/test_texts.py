@@ -6,8 +6,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from shrinklab.core import texts, tokens
-from shrinklab.core.errors import LabError
+from shrinklab.data import texts, tokens
+from shrinklab.errors import LabError
 
 TEXTS = ["Première, with a comma", 'Two; "quoted"']
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
@@ -77,21 +77,21 @@ def test_a_hub_name_is_found_in_data_dir_and_otherwise_explained(tmp_path):
 
 
 def test_rows_are_always_capped(tokenizer, settings, tmp_path):
-    book = " ".join(texts.as_text(row) for row in tokens.calibration_text(settings))
+    book = " ".join(texts.as_text(row) for row in kit.calibration_text(settings).rows)
     (tmp_path / "long.jsonl").write_text(
         "".join(json.dumps({"text": book[start:]}) + "\n" for start in range(0, 8000, 1000))
     )
     (tmp_path / "long.txt").write_text(book.replace("\n", " "))
     for name in ("long.jsonl", "long.txt"):
-        rows = tokens.calibration_rows(settings.replace(calibration_data=tmp_path / name), tokenizer, CONFIG)
-        assert len(rows) >= 8 and max(map(len, rows)) == settings.max_seq_length
+        rows = kit.calibration_text(settings.replace(calibration_data=tmp_path / name)).tokenize(tokenizer, CONFIG)
+        assert len(rows) >= 8 and max(map(len, rows)) == settings.calibration.max_seq_length
 
 
 @pytest.mark.parametrize("text", ["Too short.", "the same words again " * 5000])
 def test_degenerate_calibration_text_fails(tokenizer, settings, tmp_path, text):
     (tmp_path / "a.txt").write_text(text)
     with pytest.raises(LabError, match="Too little or too repetitive"):
-        tokens.calibration_rows(settings.replace(calibration_data=tmp_path / "a.txt"), tokenizer, CONFIG)
+        kit.calibration_text(settings.replace(calibration_data=tmp_path / "a.txt")).tokenize(tokenizer, CONFIG)
 
 
 @pytest.mark.parametrize("row", [{"text": "Hi"}, {"text": "<s>Hi"}, {"messages": CHAT}])
@@ -108,4 +108,4 @@ def test_the_bundled_texts_share_no_passage(settings):
             for i in range(len(words) - 7)
         }
 
-    assert not phrases(tokens.calibration_text(settings)) & phrases(tokens.heldout_text(settings))
+    assert not phrases(kit.calibration_text(settings).rows) & phrases(kit.heldout_text(settings).rows)

@@ -15,16 +15,17 @@ import schemas
 import servers
 from kubeflow_katib_api.models import V1beta1Experiment
 
-from shrinklab.core import sources
-from shrinklab.core.errors import LabError
-from shrinklab.core.kit import MATERIALS
-from shrinklab.pipeline import bundle, definition
-from shrinklab.reporting import plots_results
-from shrinklab.stages import tune as stage
-from shrinklab.stages.download import download
-from shrinklab.stages.quantize import quantize
-from shrinklab.tuning import with_katib, with_optuna
-from shrinklab.tuning.search import Range, Search, finished, pareto_front, recipe_search
+from shrinklab import download, quantize, tune
+from shrinklab.api.tune import experiment_for, search_for
+from shrinklab.config import sources
+from shrinklab.errors import LabError
+from shrinklab.openshift import bundle, katib
+from shrinklab.openshift.pipeline import definition
+from shrinklab.records.tuning import Trial, completed, pareto_front
+from shrinklab.report import plots_results
+from shrinklab.runtime.kit import MATERIALS
+from shrinklab.workflows import with_optuna
+from shrinklab.workflows.search import Range, Search
 
 KATIB_PATTERNS = (r"([\w|-]+)\s*=\s*([+-]?\d*(\.\d+)?([Ee][+-]?\d+)?)", r"([\w|-]+)\s*=\s*((-?\d+)(\.\d+)?)")
 POINT = {
@@ -43,12 +44,12 @@ def int4(settings):
 
 def test_the_space_holds_only_sizes_within_the_budget(int4):
     base = download(int4)
-    assert recipe_search(int4, base).space["group_size"] == ["64", "32"]
-    assert recipe_search(
-        int4.replace(max_size_ratio=1.001 * base["predicted_bytes"]["int4"] / base["bytes"]), base
-    ).space["group_size"] == ["64"]
+    assert search_for(int4).space["group_size"] == ["64", "32"]
+    assert search_for(int4.replace(max_size_ratio=1.001 * base.predicted_bytes["int4"] / base.bytes)).space[
+        "group_size"
+    ] == ["64"]
     with pytest.raises(LabError, match="Raise max_size_ratio"):
-        recipe_search(int4.replace(max_size_ratio=0.1), base)
+        search_for(int4.replace(max_size_ratio=0.1))
 
 
 def test_hopeless_trials_are_pruned_and_failures_shown(tmp_path):
@@ -69,34 +70,33 @@ def test_hopeless_trials_are_pruned_and_failures_shown(tmp_path):
         measure,
         len,
     )
-    assert {(t["parameters"]["kind"], t["state"]) for t in trials} == {
+    assert {(t.parameters["kind"], t.state) for t in trials} == {
         ("good", "complete"),
         ("bad", "pruned"),
         ("broken", "failed"),
     }
-    assert (
-        len(ran) == 8 and "bad" not in ran and all("division" in t["error"] for t in trials if t["state"] == "failed")
-    )
+    assert len(ran) == 8 and "bad" not in ran and all("division" in t.error for t in trials if t.state == "failed")
 
 
 @pytest.mark.slow
 def test_the_winner_is_a_settings_file_for_notebook_03_and_the_pipeline(int4):
-    record = stage.tune(int4)
-    assert len(finished(record["trials"])) == 3 and record["trials"][0]["parameters"]["method"] == "matched"
+    record = tune(int4)
+    assert len(completed(record.trials)) == 3 and record.trials[0].parameters.method == "matched"
     winner = sources.load({"workspace": int4.workspace}, int4.workspace / "records" / "tiny-int4" / "winner.yaml")
-    assert quantize(winner)["plan"]["method"] == record["winner"]["method"] == definition.arguments(winner)["method"]
-    assert all(draw(record)._repr_png_() for draw in (plots_results.parallel_coordinates, plots_results.trade_offs))
-    assert stage.tune(int4.replace(max_trials=1))["trials"] == record["trials"]
+    assert quantize(winner).plan.method == record.winner.method == definition.arguments(winner).method
+    assert all(draw(record).as_png() for draw in (plots_results.parallel_coordinates, plots_results.trade_offs))
+    assert tune(int4.replace(max_trials=1)).trials == record.trials
 
 
 @pytest.mark.slow
 def test_a_winner_that_is_the_default_is_called_no_better(int4):
-    assert stage.tune(int4.replace(max_trials=1))["finding"].startswith("No better than the default")
+    assert tune(int4.replace(max_trials=1)).finding.startswith("No better than the default")
 
 
 def test_the_pareto_front():
-    trials = [{"state": "complete", "metrics": {"mb": mb, "kl": kl}} for mb, kl in ((2, 3), (1, 5), (3, 4), (1, 6))]
-    assert pareto_front([*trials, {"state": "failed", "metrics": {}}], "mb") == [trials[1], trials[0]]
+    complete = Trial(name="t", state="complete", parameters={}, metrics={})
+    trials = [complete.replace(metrics={"mb": mb, "kl": kl}) for mb, kl in ((2, 3), (1, 5), (3, 4), (1, 6))]
+    assert pareto_front([*trials, complete.replace(state="failed")], "mb") == [trials[1], trials[0]]
 
 
 @pytest.mark.slow
@@ -106,15 +106,13 @@ def test_a_search_resumes_after_a_kill(int4):
         first = next(line for line in process.stderr if line.startswith("Trial 0"))
         time.sleep(0.1)
         process.send_signal(signal.SIGKILL)
-    trials = stage.tune(int4.replace(max_trials=4))["trials"]
-    assert f"{trials[0]['metrics']['kl']:.4f}" in first and len(finished(trials)) >= 4
+    trials = tune(int4.replace(max_trials=4)).trials
+    assert f"{trials[0].metrics.kl:.4f}" in first and len(completed(trials)) >= 4
 
 
 @pytest.mark.slow
 def test_the_trial_command_runs_as_katib_would_run_it(int4, tmp_path):
-    template = stage.experiment(int4.replace(image="example.com/kit"), recipe_search(int4, download(int4)), "e")[
-        "spec"
-    ]["trialTemplate"]
+    template = experiment_for(int4.replace(image="example.com/kit"), search_for(int4), "e")["spec"]["trialTemplate"]
     text = json.dumps(template["trialSpec"])
     for parameter in template["trialParameters"]:
         text = text.replace(f"${{trialParameters.{parameter['name']}}}", POINT[parameter["reference"]])
@@ -136,10 +134,10 @@ def test_the_trial_command_runs_as_katib_would_run_it(int4, tmp_path):
 
 def test_experiments_survive_katibs_typed_models(int4):
     search, side_lab = (
-        recipe_search(int4, download(int4)),
+        search_for(int4),
         runpy.run_path(str(MATERIALS / "09" / "xgboost_experiments.py"))["experiments"](),
     )
-    recipes = [stage.experiment(int4.replace(accelerator_count=count), search, "e") for count in (0, 1)]
+    recipes = [experiment_for(int4.replace(accelerator_count=count), search, "e") for count in (0, 1)]
     pods = []
     for manifest in (*recipes, *side_lab.values()):
         assert V1beta1Experiment.from_dict(manifest).to_dict() == manifest
@@ -161,16 +159,16 @@ def test_experiments_survive_katibs_typed_models(int4):
 
 
 def test_create_follow_read_back_and_delete(int4, cluster, monkeypatch):
-    monkeypatch.setattr(with_katib, "POLL_SECONDS", 0.05)
-    monkeypatch.setattr(stage, "require_remote", lambda settings: None)
+    monkeypatch.setattr(katib, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr("shrinklab.api.tune.require_readable_by_pods", lambda settings: None)
     settings = int4.replace(namespace=cluster.namespace)
     with pytest.raises(LabError, match="kubectl label namespace"):
-        stage.tune(settings)
+        tune(settings)
     servers.send(
         cluster,
         "PATCH",
         f"/api/v1/namespaces/{cluster.namespace}",
-        {"metadata": {"labels": {with_katib.LABEL: "enabled"}}},
+        {"metadata": {"labels": {katib.LABEL: "enabled"}}},
     )
 
     def controller():
@@ -189,12 +187,12 @@ def test_create_follow_read_back_and_delete(int4, cluster, monkeypatch):
         servers.set_status(cluster, "experiments", name, {"conditions": [{"type": "Succeeded", "status": "True"}]})
 
     threading.Thread(target=controller, daemon=True).start()
-    record = stage.tune(settings)
-    assert record["runner"] == "katib" and [trial["state"] for trial in record["trials"]] == [
+    record = tune(settings)
+    assert record.runner == "katib" and [trial.state for trial in record.trials] == [
         "complete",
         "failed",
         "failed",
     ]
-    assert record["winner"]["dampening_frac"] == 0.0123 and not cluster.find("experiments")
-    assert plots_results.parallel_coordinates(record)._repr_png_()
-    assert plots_results.experiments({"a": record["trials"], "b": record["trials"][1:]}, "kl", "minimize")._repr_png_()
+    assert record.winner["dampening_frac"] == 0.0123 and not cluster.find("experiments")
+    assert plots_results.parallel_coordinates(record).as_png()
+    assert plots_results.experiments({"a": record.trials, "b": record.trials[1:]}, "kl", "minimize").as_png()

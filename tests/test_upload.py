@@ -8,14 +8,13 @@ import kit
 import pytest
 import servers
 
-from shrinklab.core import checkpoint, programs, tokens
-from shrinklab.core.errors import LabError
-from shrinklab.core.workspace import Workspace
-from shrinklab.stages.evaluate import evaluate
-from shrinklab.stages.upload import upload
+from shrinklab import evaluate, upload
+from shrinklab.errors import LabError
+from shrinklab.records.storage import Manifest
+from shrinklab.runtime import digests, programs
 from shrinklab.storage import folders, minio
 from shrinklab.storage.connection import Connection
-from shrinklab.storage.data import with_local_data
+from shrinklab.storage.workspace import Workspace
 
 KEYS = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "very-secret"}
 
@@ -24,7 +23,7 @@ def put(s3, folder, files, to="model"):
     folder.mkdir()
     for name, content in files.items():
         (folder / name).write_bytes(content)
-    return folders.put(s3, folder, checkpoint.digests(folder), to, {})
+    return folders.put(s3, folder, digests.of_folder(folder), to, Manifest())
 
 
 def contents(s3, folder=""):
@@ -36,13 +35,13 @@ def contents(s3, folder=""):
 
 def test_a_passing_model_arrives_whole_and_is_sent_once(evaluated, s3):
     record = upload(evaluated.replace(s3_prefix="/team//a/"))
-    assert record["url"] == f"s3://{s3.bucket}/team/a/tiny-int8/" and record["bytes_sent"] == record["bytes"]
+    assert record.url == f"s3://{s3.bucket}/team/a/tiny-int8/" and record.bytes_sent == record.bytes
     stored, before = contents(s3, "team/a/tiny-int8"), s3.objects("")
-    assert {name: hashlib.sha256(stored[name]).hexdigest() for name in stored.keys() - {folders.MANIFEST}} == record[
-        "files"
-    ]
+    assert {
+        name: hashlib.sha256(stored[name]).hexdigest() for name in stored.keys() - {folders.MANIFEST}
+    } == record.files
     assert len(before) == len(stored) + 1  # and the note for the instructor
-    assert upload(evaluated.replace(s3_prefix="team/a"))["bytes_sent"] == 0 and s3.objects("") == before
+    assert upload(evaluated.replace(s3_prefix="team/a")).bytes_sent == 0 and s3.objects("") == before
 
 
 def test_a_failing_model_goes_under_rejected_and_spares_the_good_one(evaluated, s3):
@@ -54,7 +53,7 @@ def test_a_failing_model_goes_under_rejected_and_spares_the_good_one(evaluated, 
     evaluate(evaluated)
     refused = kit.command("upload", *kit.flags(**evaluated.given()), check=False)
     assert refused.returncode == 1 and "rejected/tiny-int8/" in refused.stderr
-    assert contents(s3, "tiny-int8") == good and folders.whole(s3, "rejected/tiny-int8")
+    assert contents(s3, "tiny-int8") == good and folders.require_complete(s3, "rejected/tiny-int8")
 
 
 def test_a_verdict_under_other_limits_does_not_count(evaluated, s3):
@@ -73,8 +72,8 @@ def test_replacing_leaves_no_stale_shard_and_touches_nothing_else(s3, tmp_path):
         stored.keys() == {"c.safetensors", "config.json", "notes.txt", folders.MANIFEST}
         and stored["c.safetensors"] == big
     )
-    assert record["bytes_sent"] == len(big) and folders.whole(s3, "model-pipeline")
-    assert put(s3, tmp_path / "same", {"c.safetensors": big, "config.json": b"{}"})["bytes_sent"] == 0
+    assert record.bytes_sent == len(big) and folders.require_complete(s3, "model-pipeline")
+    assert put(s3, tmp_path / "same", {"c.safetensors": big, "config.json": b"{}"}).bytes_sent == 0
 
 
 @pytest.mark.parametrize("name", ["config.json", "theirs.safetensors"])
@@ -90,8 +89,8 @@ def test_a_shard_that_rotted_is_noticed_and_sent_again(s3, tmp_path):
     stamp = {folders.STAMP: hashlib.sha256(b"good").hexdigest()}
     s3.client.put_object(Bucket=s3.bucket, Key="model/a.safetensors", Body=b"evil", Metadata=stamp)
     with pytest.raises(LabError, match="changed since its upload"):
-        folders.whole(s3, "model")
-    assert put(s3, tmp_path / "two", {"a.safetensors": b"good"})["bytes_sent"] == 4
+        folders.require_complete(s3, "model")
+    assert put(s3, tmp_path / "two", {"a.safetensors": b"good"}).bytes_sent == 4
 
 
 def test_minio_stopping_mid_upload_loses_nothing(tmp_path):
@@ -105,7 +104,7 @@ def test_minio_stopping_mid_upload_loses_nothing(tmp_path):
         with pytest.raises(LabError, match="Cannot reach"), s3.explained():
             put(s3, tmp_path / "new", new)
     with minio.serve(tmp_path / "minio") as s3:
-        assert folders.whole(s3, "model") and contents(s3, "model")["a.safetensors"] == b"old"
+        assert folders.require_complete(s3, "model") and contents(s3, "model")["a.safetensors"] == b"old"
         put(s3, tmp_path / "again", new)
         assert contents(s3, "model")["a.safetensors"] == new["a.safetensors"] and not folders.unfinished_uploads(s3, "")
 
@@ -178,7 +177,7 @@ def test_a_self_signed_store_needs_its_ca(tmp_path):
 def test_the_local_minio_is_private_keeps_its_data_and_stops(evaluated):
     upload(evaluated)
     with minio.connect(Workspace(evaluated.workspace)) as s3:
-        assert s3.endpoint.startswith("http://127.0.0.1:") and folders.whole(s3, "tiny-int8")["complete"]
+        assert s3.endpoint.startswith("http://127.0.0.1:") and folders.require_complete(s3, "tiny-int8").complete
     assert (evaluated.workspace / "minio" / "keys.json").stat().st_mode & 0o077 == 0
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", int(s3.endpoint.rsplit(":", 1)[1])))
@@ -186,5 +185,5 @@ def test_the_local_minio_is_private_keeps_its_data_and_stops(evaluated):
 
 def test_own_text_can_come_from_s3(settings, s3):
     s3.client.put_object(Bucket=s3.bucket, Key="text/mine.txt", Body=b"My own words.")
-    local = with_local_data(settings.replace(calibration_data=f"s3://{s3.bucket}/text/mine.txt"))
-    assert tokens.calibration_text(local)[0]["text"] == "My own words."
+    remote = settings.replace(calibration_data=f"s3://{s3.bucket}/text/mine.txt")
+    assert kit.calibration_text(remote).rows[0]["text"] == "My own words."

@@ -3,22 +3,19 @@
 import json
 from pathlib import Path
 
-from shrinklab.cluster import api
-from shrinklab.core import kit
-from shrinklab.core.settings import PROFILES, Settings, choices, names_in
-from shrinklab.load import locust_master
-from shrinklab.serving import kserve
+from shrinklab.config.settings import GROUPS, PROFILES, Settings, choices, field_of, names_in
+from shrinklab.openshift import kserve, kube, locust_pods
+from shrinklab.runtime import kit
 
 NOTICE = "# Written by `make generate`.\n"
-GROUPS = ("lab", "model", "recipe", "calibration", "evaluation", "verdict", "data", "storage", "placement", "volume")
-GROUPS_LATER = ("cluster", "serving", "load", "tuning")
 INTRODUCTION = """# Settings
 
-`make generate` writes this page from the settings model.
+`make generate` writes this page from `helpers/shrinklab/config/`.
 
 A setting has one name everywhere. From weakest to strongest, its value comes from the profile, a YAML file (`-f FILE`),
-a variable (`SHRINKLAB_MODEL_ID`), and a parameter (`-p model_id VALUE`, or a notebook's first cell). A blank or `auto`
-means the default. An unknown name or a bad value is refused before any work, with the nearest valid one.
+a variable (`SHRINKLAB_MODEL_ID`), and a parameter (`-p model_id VALUE`, a notebook's first cell, or a keyword in
+[Python](python.md)). A blank or `auto` means the default. An unknown name or a bad value is refused before any work,
+with the nearest valid one.
 
 In a browser, parameter cells and widgets are remembered in `<workspace>/settings.yaml`, so that each notebook follows
 on from the last. papermill and the commands read that file only if it is given with `-f`.
@@ -42,14 +39,14 @@ PANELS = {
 
 def settings_page() -> str:
     lines = [INTRODUCTION]
-    for group in GROUPS + GROUPS_LATER:
+    for group in GROUPS:
         lines += [
             f"## {group.capitalize()}\n",
             "| Setting | `workshop` | `quick`, if different | Meaning |",
             "|---|---|---|---|",
         ]
         for name in names_in(group):
-            field = Settings.model_fields[name]
+            field = field_of(name)
             workshop, quick = ({"profile": key, **values}.get(name, field.default) for key, values in PROFILES.items())
             shown = ["auto" if value is None else f"`{value}`" if value != "" else "" for value in (workshop, quick)]
             bounds = [f"at most {limit.le:,}" for limit in field.metadata if hasattr(limit, "le")]
@@ -86,16 +83,20 @@ def files() -> dict[Path, str]:
     settings = Settings.of(profile="workshop")
     manifests = {
         "06/inference-service.yaml": kserve.manifests(
-            settings.output_path, settings.output_path, settings.secret_name, settings
+            settings.output_path,
+            settings.output_path,
+            settings.storage.secret_name,
+            settings.serving,
+            settings.placement,
         ),
-        "07/inference-service.yaml": kserve.custom_manifests("bert-qa", "example.com/you/bert-qa:1", settings),
+        "07/inference-service.yaml": kserve.custom_manifests("bert-qa", "example.com/you/bert-qa:1", settings.serving),
         # The ConfigMap would repeat the locustfile, so the README says how to make it from that.
-        "08/locust.yaml": [each for each in locust_master.manifests(workers=2) if each["kind"] != "ConfigMap"],
+        "08/locust.yaml": [each for each in locust_pods.manifests(workers=2) if each["kind"] != "ConfigMap"],
     }
     return {
         kit.ROOT / "docs" / "settings.md": settings_page(),
         kit.MATERIALS / "08" / "dashboard.json": dashboard(),
-        **{kit.MATERIALS / name: NOTICE + api.as_yaml(objects) for name, objects in manifests.items()},
+        **{kit.MATERIALS / name: NOTICE + kube.as_yaml(objects) for name, objects in manifests.items()},
     }
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import nbformat
 
-from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import read_json
-from shrinklab.lesson import runner
-from shrinklab.reporting import tables
+from shrinklab.config.settings import Settings
+from shrinklab.notebook import batch, runner
+from shrinklab.report import tables
+from shrinklab.storage.atomic import read_json
 
 
 def keep(workspace: Path) -> None:
@@ -32,5 +32,5 @@ if __name__ == "__main__":
     else:
         os.environ.update(AWS_S3_ENDPOINT="", AWS_S3_BUCKET="")
         with tempfile.TemporaryDirectory() as folder:
-            runner.run(runner.notebooks(["all"]), [Settings.of(profile="quick", workspace=folder)])
+            batch.run(runner.notebooks(["all"]), [Settings.of(profile="quick", workspace=folder)])
             keep(Path(folder).resolve())

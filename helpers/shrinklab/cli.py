@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from shrinklab.core.errors import LabError
+from shrinklab.errors import LabError
 
 STAGES = {
     "check": "check that the main job can run here",

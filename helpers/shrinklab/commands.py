@@ -1,42 +1,44 @@
-"""What each subcommand does. Each imports its own stage, since most of them are slow to load."""
+"""What each subcommand does. Each imports what it needs, since most of the libraries are slow to load."""
 
-import json
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from importlib import import_module
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
-from shrinklab.classroom import roster
-from shrinklab.core import sources
-from shrinklab.core.errors import LabError
-from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import Record
-from shrinklab.reporting import tables
+from pydantic_core import to_json
+
+import shrinklab
+from shrinklab.config import sources
+from shrinklab.config.settings import Settings
+from shrinklab.errors import LabError
+from shrinklab.records.check import Readiness
+from shrinklab.records.evaluation import Evaluation
+from shrinklab.records.storage import Upload
+from shrinklab.report import tables
+
+if TYPE_CHECKING:
+    from shrinklab.classroom.roster import Attendee, LabRow
 
 LISTS = ("eval_tasks", "users", "rates")
-Show = Callable[[Record, Iterable[object]], None]
+Show = Callable[[object, Iterable[object]], None]  # takes the record for --json, and what to print otherwise
 
 
 def run(arguments: Namespace) -> None:
     values = sources.gather(dict(arguments.p), arguments.f)
     if arguments.command == "run":
-        from shrinklab.lesson import runner
+        from shrinklab.notebook import batch, runner
 
-        return runner.run(runner.notebooks(arguments.numbers), runner.combinations(values))
+        return batch.run(runner.notebooks(arguments.numbers), batch.combinations(values))
     for name in (name for name, value in values.items() if isinstance(value, list) and name not in LISTS):
         raise LabError(f"{name} is a list, and `{arguments.command}` takes one value. `shrinklab run` does batches.")
     settings = Settings.of(**values)
     with _reserved_stdout() as output:
 
-        def show(record: Record, readable: Iterable[object]) -> None:
-            print(
-                json.dumps(record, indent=1) if arguments.json else "\n\n".join(map(str, readable)),
-                file=output,
-                flush=True,
-            )
+        def show(record: object, readable: Iterable[object]) -> None:
+            text = to_json(record, indent=1).decode() if arguments.json else "\n\n".join(map(str, readable))
+            print(text, file=output, flush=True)
 
         COMMANDS.get(arguments.command, _stage)(arguments, settings, show)
 
@@ -55,85 +57,79 @@ def _reserved_stdout() -> Iterator[TextIO]:
 
 
 def _stage(arguments: Namespace, settings: Settings, show: Show) -> None:
-    name = arguments.command.replace("-", "_")
-    module = import_module(f"shrinklab.stages.{name}")
-    record = getattr(module, name)(settings)
-    show(record, tables.of_stage(arguments.command, record))
-    if name == "check":
-        module.require_ready(record)
-    elif "verdict" in record:
-        from shrinklab.evaluation.verdict import require_pass
-
-        require_pass(record)
+    """Call the API's function of the command's name. A failing result is shown, and then fails the command."""
+    record = getattr(shrinklab, arguments.command)(settings)
+    show(record, tables.of_record(record))
+    if isinstance(record, Readiness):
+        record.require_ready()
+    elif isinstance(record, Evaluation | Upload):
+        record.require_pass()
 
 
 def _compile(arguments: Namespace, settings: Settings, show: Show) -> None:
-    from shrinklab.pipeline import definition
+    from shrinklab.openshift.pipeline import definition
 
     path = definition.compile_to(arguments.file, settings)
-    show({"path": str(path)}, [f"Wrote {path}"])
+    show({"path": path}, [f"Wrote {path}"])
 
 
 def _submit(arguments: Namespace, settings: Settings, show: Show) -> None:
-    from shrinklab.pipeline.submit import submit
+    from shrinklab.openshift.pipeline.submit import submit
 
     record = submit(settings, here=arguments.local)
-    show(record, [tables.facts("Pipeline run", record)])
+    show(record.model_dump(exclude_none=True), [tables.facts("Pipeline run", record)])
+
+
+def _show_removed(removed: list[str], show: Show) -> None:
+    show({"removed": removed}, [f"Removed: {', '.join(removed) or 'nothing'}"])
 
 
 def _serve(arguments: Namespace, settings: Settings, show: Show) -> None:
-    from shrinklab.stages import serve
-
-    role: serve.Role = "base" if arguments.base else "quantized"
     if arguments.remove:
-        removed = serve.remove(settings)
-        return show({"removed": removed}, [f"Removed: {', '.join(removed) or 'nothing'}"])
-    with (serve.deploy if arguments.cluster else serve.serve)(settings, role) as server:
-        show(
-            server.record(), [tables.facts("Serving" if arguments.cluster else "Serving until Ctrl-C", server.record())]
-        )
+        return _show_removed(shrinklab.undeploy(settings), show)
+    start = shrinklab.deploy if arguments.cluster else shrinklab.serve
+    with start(settings, role="base" if arguments.base else "quantized") as server:
+        about = {"url": server.url, "model": server.model, "engine": server.engine}
+        show(about, [tables.facts("Serving" if arguments.cluster else "Serving until Ctrl-C", about)])
         server.wait()
 
 
 def _load_test(arguments: Namespace, settings: Settings, show: Show) -> None:
-    from shrinklab.reporting import plots, report
-    from shrinklab.stages import load_test
+    from shrinklab.openshift import locust_pods
+    from shrinklab.report import page, plots
+    from shrinklab.storage.workspace import Workspace
 
     if arguments.remove:
-        removed = load_test.remove(settings)
-        return show({"removed": removed}, [f"Removed: {', '.join(removed) or 'nothing'}"])
-    record = load_test.load_test(settings, on_cluster=arguments.cluster)
-    report.write(settings, plots.for_report)
-    show(record, tables.of_stage("load-test", record))
+        return _show_removed(locust_pods.remove(settings.cluster.namespace), show)
+    record = shrinklab.load_test(settings, on_cluster=arguments.cluster)
+    page.write(settings.output_path, Workspace(settings.workspace), plots.for_report)
+    show(record, tables.of_record(record))
 
 
 def _export(arguments: Namespace, settings: Settings, show: Show) -> None:
-    from shrinklab.stages.serve import export
-
-    record = export(settings, arguments.file)
+    record = shrinklab.export(arguments.file, settings)
     show(record, [tables.facts("GGUF", record)])
 
 
-def _roster(arguments: Namespace) -> list[roster.Attendee] | None:
+def _roster(arguments: Namespace) -> "list[Attendee] | None":
+    from shrinklab.classroom import roster
+
     if arguments.only and not arguments.roster:
         raise LabError("--only picks from a roster. Give one with --roster.")
     return roster.read(arguments.roster, arguments.only) if arguments.roster else None
 
 
-def _require_no_problems(record: Record) -> None:
-    if troubled := [
-        f"{row['attendee']}: {' '.join(row['problems'])}" for row in record["attendees"] if row["problems"]
-    ]:
-        raise LabError("\n".join([f"{len(troubled)} of {len(record['attendees'])} labs had a problem.", *troubled]))
+def _require_no_problems(rows: "Sequence[LabRow]") -> None:
+    if troubled := [f"{row.attendee}: {' '.join(row.problems)}" for row in rows if row.problems]:
+        raise LabError("\n".join([f"{len(troubled)} of {len(rows)} labs had a problem.", *troubled]))
 
 
 def _plan(arguments: Namespace, settings: Settings, show: Show) -> None:
     from shrinklab.classroom.plan import plan
+    from shrinklab.classroom.roster import numbered
 
-    record = plan(
-        settings, _roster(arguments) or roster.numbered(1 if arguments.attendees is None else arguments.attendees)
-    )
-    show(record, [tables.facts("The class needs", {name.replace("_", " "): value for name, value in record.items()})])
+    record = plan(settings, _roster(arguments) or numbered(1 if arguments.attendees is None else arguments.attendees))
+    show(record, [tables.facts("The class needs", {name.replace("_", " "): value for name, value in record})])
 
 
 def _prefetch(arguments: Namespace, settings: Settings, show: Show) -> None:
@@ -146,10 +142,10 @@ def _prefetch(arguments: Namespace, settings: Settings, show: Show) -> None:
 def _status(arguments: Namespace, settings: Settings, show: Show) -> None:
     from shrinklab.classroom.status import status
 
-    record = status(settings, _roster(arguments))
-    columns = ("attendee", "stage", "verdict", "gpus", "leftovers", "pending")
-    show(record, [tables.Table("Status", [{name: row.get(name) for name in columns} for row in record["attendees"]])])
-    _require_no_problems(record)
+    rows = status(settings, _roster(arguments))
+    shown = [{name: value for name, value in vars(row).items() if name != "problems"} for row in rows]
+    show({"attendees": rows}, [tables.Table("Status", shown)])
+    _require_no_problems(rows)
 
 
 def _reset(arguments: Namespace, settings: Settings, show: Show) -> None:
@@ -157,16 +153,14 @@ def _reset(arguments: Namespace, settings: Settings, show: Show) -> None:
 
     if arguments.files_only and arguments.roster:
         raise LabError("--files-only is for your own lab. Leave out --roster.")
-    record = reset(settings, _roster(arguments), arguments.yes, arguments.files_only)
+    rows = reset(settings, _roster(arguments), arguments.yes, arguments.files_only)
     verb, closing = ("removed", []) if arguments.yes else ("would remove", ["Nothing was removed. Add --yes to do it."])
     lists = [
-        tables.Table(
-            f"{row['attendee']}: {verb} {len(row['items'])}", [{"": line} for line in row["items"] + row["notes"]]
-        )
-        for row in record["attendees"]
+        tables.Table(f"{row.attendee}: {verb} {len(row.items)}", [{"": line} for line in row.items + row.notes])
+        for row in rows
     ]
-    show(record, [*lists, *closing])
-    _require_no_problems(record)
+    show({"removed": arguments.yes, "attendees": rows}, [*lists, *closing])
+    _require_no_problems(rows)
 
 
 COMMANDS: dict[str, Callable[[Namespace, Settings, Show], None]] = {

@@ -6,12 +6,11 @@ python xgboost_experiments.py run      runs both, deletes them, and draws xgboos
 
 import argparse
 
-from shrinklab.cluster import api
-from shrinklab.core.placement import Placement
-from shrinklab.core.workspace import Record
-from shrinklab.reporting import plots_results
-from shrinklab.tuning import with_katib
-from shrinklab.tuning.search import Range, Search
+from shrinklab.openshift import katib, kube
+from shrinklab.openshift.placement import Placement
+from shrinklab.records import JsonObject
+from shrinklab.report import plots_results
+from shrinklab.workflows.search import Range, Search
 
 BITSTREAM = "https://store.inaccel.com/artifactory/bitstreams/xilinx/aws-vu9p-f1/dynamic-shell/aws/com/inaccel/xgboost/0.1/2exact"
 SPACE: dict[str, list[str] | Range] = {"alpha": Range(0.0, 0.05), "eta": Range(0.1, 0.4), "subsample": Range(0.6, 1.0)}
@@ -24,14 +23,14 @@ FPGA = Placement(
 )
 
 
-def experiments() -> dict[str, Record]:
-    def one(name: str, placement: Placement, *options: str) -> Record:
+def experiments() -> dict[str, JsonObject]:
+    def one(name: str, placement: Placement, *options: str) -> JsonObject:
         container = {
             "image": "docker.io/inaccel/jupyter:lab",
             "command": ["python3", "XGBoost/parameter-tuning.py"],
-            "args": ["--name=SVHN", "--test-size=0.35", "--max-depth=10", *options, *with_katib.arguments(SEARCH)],
+            "args": ["--name=SVHN", "--test-size=0.35", "--max-depth=10", *options, *katib.arguments(SEARCH)],
         }
-        return with_katib.experiment(name, SEARCH, container, placement)
+        return katib.experiment(name, SEARCH, container, placement)
 
     return {"xgb-cpu": one("xgb-cpu", Placement()), "xgb-fpga": one("xgb-fpga", FPGA, "--tree-method=fpga_exact")}
 
@@ -42,11 +41,11 @@ if __name__ == "__main__":
     parser.add_argument("--namespace", default="")
     arguments = parser.parse_args()
     if arguments.action == "write":
-        print(api.as_yaml(experiments().values()))
+        print(kube.as_yaml(experiments().values()))
     else:
-        cluster, trials = api.Cluster(arguments.namespace), {}
+        cluster, trials = kube.Cluster(arguments.namespace), {}
         for name, manifest in experiments().items():  # in turn, so that neither slows the other
-            with_katib.create(cluster, manifest)
-            trials[name] = with_katib.follow(cluster, name, SEARCH)
+            katib.create(cluster, manifest)
+            trials[name] = katib.follow(cluster, name, SEARCH)
         plots_results.experiments(trials, SEARCH.objective, SEARCH.direction).savefig("xgboost.png")
         cluster.remove(experiments().values())

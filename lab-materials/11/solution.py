@@ -2,8 +2,8 @@ from typing import Any
 
 from kfp import dsl
 
-from shrinklab.core.settings import Settings
-from shrinklab.pipeline import definition, steps
+from shrinklab.config.settings import Settings
+from shrinklab.openshift.pipeline import definition, steps
 
 
 @dsl.component(base_image="registry.access.redhat.com/ubi9/python-311")

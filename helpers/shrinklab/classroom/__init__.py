@@ -1,1 +1,1 @@
-"""For the person at the front of the room: rosters, planning, prefetching, status and reset."""
+"""The instructor's commands: rosters, planning a class, prefetching, status and reset."""

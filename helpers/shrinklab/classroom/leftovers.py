@@ -1,17 +1,19 @@
-"""What the kit can show that it made: in a bucket, in a project and in a workspace."""
+"""Finding what the kit made, and can prove that it made: in a bucket, in a project and in a workspace."""
 
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from shrinklab.cluster import api
-from shrinklab.core import checkpoint, kit
-from shrinklab.core.errors import LabError
-from shrinklab.core.placement import PVC_SUFFIX
-from shrinklab.core.workspace import MADE_BY, Record, Workspace
+from shrinklab.errors import LabError
+from shrinklab.openshift import kube
+from shrinklab.openshift.placement import PVC_SUFFIX
+from shrinklab.quantization import checkpoint
+from shrinklab.records import JsonObject
+from shrinklab.runtime import kit
 from shrinklab.storage import folders
 from shrinklab.storage.connection import INTERNAL, Connection, join
+from shrinklab.storage.workspace import NOTEBOOK_OF, Workspace
 
 # Where the kit puts a manifest, counted from an attendee's prefix. One any deeper is under someone else's.
 OWN_MANIFEST = re.compile(rf"((rejected/)?[^/]+|results/[^/]+/load-test/[^/]+)/{re.escape(folders.MANIFEST)}")
@@ -34,15 +36,15 @@ HELPER_KINDS = (
 
 @dataclass(frozen=True)
 class InBucket:
-    """Manifests go last, so that an interrupted reset can still tell whose the rest is."""
+    """The kit's keys and unfinished uploads. Delete manifests last: they prove that the other objects are the kit's."""
 
     objects: list[str]
     manifests: list[str]
-    uploads: list[Record]
+    uploads: list[JsonObject]
 
 
-def in_bucket(s3: Connection, prefix: str, unfinished: list[Record]) -> InBucket:
-    """A copy that an attendee made of a model has the kit's marks, but its manifest names another folder."""
+def in_bucket(s3: Connection, prefix: str, unfinished: list[JsonObject]) -> InBucket:
+    """Find the kit's objects below a prefix. A copy of a model is left out, since its manifest names the original."""
     listed = s3.objects(prefix)
     objects, manifests, switching = [join(prefix, name) for name in listed if OWN_INTERNAL.fullmatch(name)], [], set()
     for name in filter(OWN_MANIFEST.fullmatch, listed):
@@ -50,12 +52,12 @@ def in_bucket(s3: Connection, prefix: str, unfinished: list[Record]) -> InBucket
         folder, manifest = join(prefix, within.rstrip("/")), None
         with suppress(LabError):
             manifest = folders.read_manifest(s3, folder)
-        if manifest and manifest.get("folder") == folder and manifest.get("kind") in ("model", "results"):
-            names = {*manifest["files"], *manifest.get("arriving", ())}
+        if manifest and manifest.folder == folder and manifest.kind in ("model", "results"):
+            names = {*manifest.files, *manifest.arriving}
             marks = folders.stamps(s3, folder, [file for file in sorted(names) if within + file in listed])
             objects += [join(folder, file) for file, stamp in marks.items() if stamp]
             manifests.append(join(prefix, name))
-            switching |= {join(folder, file) for file in manifest.get("arriving", ())}
+            switching |= {join(folder, file) for file in manifest.arriving}
     start = f"{prefix}/" if prefix else ""
     own = [
         u
@@ -65,14 +67,14 @@ def in_bucket(s3: Connection, prefix: str, unfinished: list[Record]) -> InBucket
     return InBucket(objects, manifests, own)
 
 
-def is_finished(pod: Record) -> bool:
+def is_finished(pod: JsonObject) -> bool:
     return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
 
 
-def in_project(cluster: api.Cluster, pods: list[Record], kinds: tuple[str, ...]) -> list[tuple[str, str]]:
-    """(kind, name) pairs. Pods come before volumes, which stay Terminating while any pod refers to them."""
-    found = [(kind, item["metadata"]["name"]) for kind in kinds for item in cluster.find(kind, api.OURS)]
-    found += [("pods", pod["metadata"]["name"]) for pod in pods if api.is_ours(pod) and is_finished(pod)]
+def in_project(cluster: kube.Cluster, pods: list[JsonObject], kinds: tuple[str, ...]) -> list[tuple[str, str]]:
+    """List the kit's objects as (kind, name). Pods come before volumes, which cannot go while a pod refers to them."""
+    found = [(kind, item["metadata"]["name"]) for kind in kinds for item in cluster.find(kind, kube.OURS)]
+    found += [("pods", pod["metadata"]["name"]) for pod in pods if kube.is_ours(pod) and is_finished(pod)]
     volumes = (volume for pod in pods if not is_finished(pod) for volume in pod["spec"].get("volumes", ()))
     busy = {volume.get("persistentVolumeClaim", {}).get("claimName") for volume in volumes}
     claims = (claim["metadata"]["name"] for claim in cluster.find("persistentvolumeclaims"))
@@ -82,7 +84,7 @@ def in_project(cluster: api.Cluster, pods: list[Record], kinds: tuple[str, ...])
 
 
 def in_workspace(workspace: Workspace) -> list[Path]:
-    """Files by the names that the kit gives them, and its scratch folders. The base model is not among them."""
+    """List the kit's files, by the names that it gives them, and its scratch folders. The base model is left out."""
     patterns = [
         "cache",
         "logs/*.log",
@@ -92,7 +94,8 @@ def in_workspace(workspace: Workspace) -> list[Path]:
         "models/.*.shrinklab-*",
     ]
     patterns += [
-        f"records/*/{name}" for name in ("load-test", "tune", "winner.yaml", *(f"{stage}.json" for stage in MADE_BY))
+        f"records/*/{name}"
+        for name in ("load-test", "tune", "winner.yaml", *(f"{stage}.json" for stage in NOTEBOOK_OF))
     ]
     notebooks = [path.name for path in kit.NOTEBOOKS.glob("*.ipynb")]
     patterns += [f"runs/{depth}{name}" for depth in ("", "*/") for name in (*notebooks, "seconds.json", "done.json")]
@@ -102,6 +105,6 @@ def in_workspace(workspace: Workspace) -> list[Path]:
     models = [
         file
         for path in workspace.root.glob(f"models/[!.]*/{checkpoint.PROVENANCE}")
-        for file in checkpoint.made_files(path.parent)
+        for file in checkpoint.written_files(path.parent)
     ]
     return [path for path in (*reports, *models, *found) if path.exists()]

@@ -6,39 +6,43 @@ from collections.abc import Mapping
 from typing import Any
 
 from shrinklab.classroom.roster import Attendee
-from shrinklab.cluster import api
-from shrinklab.core.placement import Placement
-from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import Record
-from shrinklab.serving.kserve import DASHBOARD
+from shrinklab.openshift import kube
+from shrinklab.openshift.kserve import DASHBOARD
+from shrinklab.openshift.placement import Placement
+from shrinklab.records import JsonObject
 from shrinklab.storage.connection import DEFAULT_BUCKET, Connection, join
 
 SHARED = "shrinklab-class"
 ADMIN = "instructor.admin"  # no project can have this name
 HOST = f"minio.{SHARED}.svc.cluster.local:9000"
-SHELF_BUCKET = "prefetched"
+PREFETCH_BUCKET = "prefetched"
 MINIO_IMAGE = "quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z"
 WORKBENCH_IMAGE = "image-registry.openshift-image-registry.svc:5000/redhat-ods-applications/minimal-gpu:2025.1"
 HOME = "/opt/app-root/src"
 
 
 def _object(
-    kind: str, name: str, namespace: str, labels: Mapping[str, str] = {}, notes: Mapping[str, str] = {}, **fields: Any
-) -> Record:
-    made = api.manifest(kind, name, notes=notes, **fields)
+    kind: str,
+    name: str,
+    namespace: str,
+    labels: Mapping[str, str] = {},
+    annotations: Mapping[str, str] = {},
+    **fields: Any,
+) -> JsonObject:
+    made = kube.manifest(kind, name, annotations=annotations, **fields)
     made["metadata"]["labels"] = {"app.kubernetes.io/part-of": SHARED, **labels}
     made["metadata"] |= {"namespace": namespace} if namespace else {}
     return made
 
 
-def _volume(name: str, namespace: str, gb: int) -> Record:
+def _volume(name: str, namespace: str, gb: int) -> JsonObject:
     spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": f"{gb}Gi"}}}
     return _object("PersistentVolumeClaim", name, namespace, DASHBOARD, spec=spec)
 
 
-def _policy(attendee: Attendee) -> Record:
-    """An attendee's keys reach their own prefix, and can read what was prefetched."""
-    bucket, shelf = f"arn:aws:s3:::{attendee.bucket or DEFAULT_BUCKET}", f"arn:aws:s3:::{SHELF_BUCKET}"
+def _policy(attendee: Attendee) -> JsonObject:
+    """Build the S3 policy that lets an attendee write under their own prefix, and read what was prefetched."""
+    bucket, prefetched = f"arn:aws:s3:::{attendee.bucket or DEFAULT_BUCKET}", f"arn:aws:s3:::{PREFETCH_BUCKET}"
     own = join(attendee.prefix, "*")
     statements = [
         {
@@ -52,14 +56,14 @@ def _policy(attendee: Attendee) -> Record:
             "Resource": [f"{bucket}/{own}"],
         },
         {"Action": ["s3:ListBucket", "s3:ListBucketMultipartUploads", "s3:GetBucketLocation"], "Resource": [bucket]},
-        {"Action": ["s3:GetObject", "s3:ListBucket"], "Resource": [shelf, f"{shelf}/*"]},
+        {"Action": ["s3:GetObject", "s3:ListBucket"], "Resource": [prefetched, f"{prefetched}/*"]},
     ]
     return {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **statement} for statement in statements]}
 
 
 def setup_script(attendees: list[Attendee], keys: dict[str, str]) -> str:
-    """For MinIO's client, with the alias `class`. It can be run again."""
-    buckets = sorted({SHELF_BUCKET, *(attendee.bucket or DEFAULT_BUCKET for attendee in attendees)})
+    """Write the script that creates buckets, users and policies with MinIO's client. It can be run again."""
+    buckets = sorted({PREFETCH_BUCKET, *(attendee.bucket or DEFAULT_BUCKET for attendee in attendees)})
     lines = ["set -e", 'cd "$(mktemp -d)"', *(f"mc mb --ignore-existing class/{bucket}" for bucket in buckets)]
     for attendee in attendees:
         user = f"key-{attendee.namespace}"
@@ -72,7 +76,8 @@ def setup_script(attendees: list[Attendee], keys: dict[str, str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def storage(attendees: list[Attendee], keys: dict[str, str], gb: int) -> list[Record]:
+def storage(attendees: list[Attendee], keys: dict[str, str], gb: int) -> list[JsonObject]:
+    """Build the class's shared MinIO, with a job that sets it up."""
     labels = {"app": "minio"}
     root = {
         "MINIO_ROOT_USER": ADMIN,
@@ -129,24 +134,25 @@ def storage(attendees: list[Attendee], keys: dict[str, str], gb: int) -> list[Re
     ]
 
 
-def _connection(name: str, namespace: str, connection: Connection) -> Record:
-    notes = {
+def _connection(name: str, namespace: str, connection: Connection) -> JsonObject:
+    annotations = {
         "opendatahub.io/connection-type": "s3",
         "opendatahub.io/connection-type-ref": "s3",
         "openshift.io/display-name": name,
     }
     values = connection.variables() | {"AWS_DEFAULT_REGION": "us-east-1"}
-    return _object("Secret", name, namespace, DASHBOARD | {"opendatahub.io/managed": "true"}, notes, stringData=values)
+    return _object(
+        "Secret", name, namespace, DASHBOARD | {"opendatahub.io/managed": "true"}, annotations, stringData=values
+    )
 
 
-def lab(attendee: Attendee, key: str, settings: Settings, gb: int) -> list[Record]:
-    """The attendee's name is taken to be their user name on the cluster."""
+def lab(attendee: Attendee, key: str, secret_name: str, placement: Placement, gb: int) -> list[JsonObject]:
+    """Build one attendee's project. Their name is taken to be their user name on the cluster."""
     namespace, bucket, secret = (
         attendee.namespace,
         attendee.bucket or DEFAULT_BUCKET,
-        api.secret_names(settings.secret_name)[0],
+        kube.secret_names(secret_name)[0],
     )
-    placement = Placement.of(settings)
     quota = {f"requests.{resource}": str(2 * int(count)) for resource, count in placement.limits.items()} | {
         "persistentvolumeclaims": "6"
     }
@@ -160,7 +166,7 @@ def lab(attendee: Attendee, key: str, settings: Settings, gb: int) -> list[Recor
     }
     variables = {
         "SHRINKLAB_S3_PREFIX": attendee.prefix,
-        "SHRINKLAB_PREFETCHED": f"s3://{SHELF_BUCKET}",
+        "SHRINKLAB_PREFETCHED": f"s3://{PREFETCH_BUCKET}",
         "NOTEBOOK_ARGS": f"--ServerApp.port=8888 --ServerApp.token='' --ServerApp.password='' "
         f"--ServerApp.base_url=/notebook/{namespace}/workbench",
     }
@@ -183,7 +189,7 @@ def lab(attendee: Attendee, key: str, settings: Settings, gb: int) -> list[Recor
         **placement.pod_fields(),
     }
     # The first is the login proxy's switch in OpenShift AI 2, and the second in 3. The third starts it stopped.
-    notes = {
+    annotations = {
         "notebooks.opendatahub.io/inject-oauth": "true",
         "notebooks.opendatahub.io/inject-auth": "true",
         "kubeflow-resource-stopped": "2025-01-01T00:00:00Z",
@@ -219,7 +225,7 @@ def lab(attendee: Attendee, key: str, settings: Settings, gb: int) -> list[Recor
             "workbench",
             namespace,
             DASHBOARD | {"app": "workbench"},
-            notes,
+            annotations,
             spec={"template": {"spec": pod}},
         ),
     ]

@@ -4,100 +4,110 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from shrinklab.core import checkpoint, texts
-from shrinklab.core.errors import LabError
-from shrinklab.core.progress import step
-from shrinklab.core.settings import BUNDLED_TASK, BUNDLED_TEXT, Settings
-from shrinklab.core.workspace import Record, Workspace, replacing, write_text
+import shrinklab
+from shrinklab.config.job import BUNDLED_TASK, BUNDLED_TEXT
+from shrinklab.config.settings import Settings
+from shrinklab.data.reader import DataReader
+from shrinklab.errors import LabError
 from shrinklab.evaluation import tasks
-from shrinklab.evaluation.verdict import require_pass
-from shrinklab.lesson.serving import qa_model
-from shrinklab.stages.download import download, shelf_name
-from shrinklab.stages.evaluate import evaluate
-from shrinklab.stages.quantize import quantize
-from shrinklab.stages.upload import upload
-from shrinklab.storage.data import with_local_data
-from shrinklab.storage.shelf import Shelf
+from shrinklab.models import model_folder
+from shrinklab.models.download import name_in_cache
+from shrinklab.notebook.serving import qa_model
+from shrinklab.records import JsonObject, Record
+from shrinklab.records.evaluation import Evaluation
+from shrinklab.records.storage import FinishedStages, Manifest
+from shrinklab.runtime import digests
+from shrinklab.storage.atomic import replacing, write_text
+from shrinklab.storage.prefetch_cache import PrefetchCache
+from shrinklab.storage.workspace import Workspace
 
 
-def prefetch(settings: Settings) -> Record:
-    if not settings.prefetched:
+class Prefetch(Record):
+    prefetched: str
+    model_id: str
+    finished: str  # the name of the quantized model
+    data_files: int
+
+
+class CatchUp(Record):
+    ready_for: str
+    done: str
+
+
+def prefetch(settings: Settings) -> Prefetch:
+    """Fill the prefetch cache with the models, the data sets, and a quantized model that has passed."""
+    if not settings.data.prefetched:
         raise LabError("Say where to put it: -p prefetched s3://bucket/prefetched, or -p prefetched FOLDER.")
-    workspace, shelf, name = Workspace(settings.workspace), Shelf(settings), settings.output_path
-    direct = with_local_data(settings.replace(prefetched=None))
-    base, data = download(direct), workspace.folder("cache") / "class-data"
+    workspace, name = Workspace(settings.workspace), settings.output_path
+    cache, uncached = PrefetchCache(settings.data.prefetched, workspace), settings.replace(prefetched=None)
+    source, data = shrinklab.download(uncached), workspace.folder("cache") / "class-data"
+
+    def put_model(place: str, folder: Path, about: Manifest) -> None:
+        cache.put(place, folder, digests.of_folder(folder, model_folder.model_files(folder)), about)
+
     with workspace.lock(".prefetch"):
-        with step("Storing the models and the data sets", workspace):
-            folder = Path(base["path"])
-            files = checkpoint.digests(folder, checkpoint.model_files(folder))
-            shelf.put(shelf_name(settings), folder, files, revision=base["revision"])
+        with workspace.step("Storing the models and the data sets"):
+            put_model(name_in_cache(settings.model, workspace), source.path, Manifest(revision=source.revision))
             with replacing(data) as fresh:
-                _write_data(direct, fresh)
-            shelf.put("data", data, checkpoint.digests(data))
-            answering = qa_model(direct)
-            shelf.put(
-                "qa-model",
-                answering,
-                checkpoint.digests(answering, checkpoint.model_files(answering)),
-                model_id=settings.qa_model_id,
-            )
-        # From here on this is an attendee's run, so it also proves that the shelf is enough.
+                _write_data(settings, DataReader(uncached.data, workspace), fresh)
+            cache.put("data", data, data_files := digests.of_folder(data))
+            put_model("qa-model", qa_model(uncached), Manifest(model_id=settings.serving.qa_model_id))
+        # From here on this is an attendee's run, so it also proves that the cache is enough.
         settings = settings.replace(data_dir=None)
-        made, judged = quantize(settings), evaluate(settings)
-        require_pass(judged)
-        with step("Storing the results", workspace):
-            records = {"quantize": made, "evaluate": judged}
-            shelf.put(f"finished/{name}", Path(made["path"]), made["files"], records=records)
-    return {
-        "prefetched": settings.prefetched,
-        "model_id": settings.model_id,
-        "finished": name,
-        "data_files": len(checkpoint.digests(data)),
-    }
+        records = FinishedStages(quantize=shrinklab.quantize(settings), evaluate=shrinklab.evaluate(settings))
+        records.evaluate.require_pass()
+        with workspace.step("Storing the results"):
+            cache.put(f"finished/{name}", records.quantize.path, records.quantize.files, Manifest(records=records))
+    return Prefetch(prefetched=cache.location, model_id=source.model_id, finished=name, data_files=len(data_files))
 
 
-def _write_data(settings: Settings, folder: Path) -> None:
-    """In the layout that data_dir takes."""
+def _write_data(settings: Settings, reader: DataReader, folder: Path) -> None:
+    """Write every data set that would come from the Hub into a folder, in the layout that data_dir takes."""
 
-    def write(path: Path, rows: Iterable[Record]) -> None:
+    def write(path: Path, rows: Iterable[JsonObject]) -> None:
         write_text(path, "".join(json.dumps(row, default=str) + "\n" for row in rows))
 
-    splits = {"calibration_data": settings.calibration_split, "heldout_data": "test", "prompts_data": "train"}
-    for name, split in splits.items():
-        source = getattr(settings, name)
-        if source != BUNDLED_TEXT and not Path(source).expanduser().exists():
-            write(
-                folder / source.rsplit("/", 1)[-1] / f"{split}.jsonl", texts.read_rows(source, split, settings.data_dir)
-            )
-    for name in settings.tasks:
-        for member, task in tasks.load(name, settings).tasks.items() if name != BUNDLED_TASK else ():
+    for source, split in (
+        (settings.calibration.calibration_data, settings.calibration.calibration_split),
+        (settings.evaluation.heldout_data, "test"),
+        (settings.load.prompts_data, "train"),
+    ):
+        if source != BUNDLED_TEXT and not source.startswith("s3://") and not Path(source).expanduser().exists():
+            write(folder / source.rsplit("/", 1)[-1] / f"{split}.jsonl", reader.rows(source, split))
+    for spec in tasks.specs(settings.evaluation, reader.data_dir):
+        for member, task in tasks.load(spec).members.items() if spec.name != BUNDLED_TASK else ():
             for split, rows in task.dataset.items():
                 write(folder / member / f"{split}.jsonl", rows)
 
 
-def catch_up(settings: Settings, number: str) -> Record:
-    """Do, or take from the shelf, all that comes before a notebook. An attendee's own model is never replaced."""
+def catch_up(settings: Settings, number: str) -> CatchUp:
+    """Do, or take from the prefetch cache, all that comes before a notebook. An attendee's own model is kept."""
     if not number.isdigit():
         raise LabError(f"'{number}' is not a notebook's number. Give one such as 04.")
     workspace, name, done = Workspace(settings.workspace), settings.output_path, ["download"]
-    download(settings)
+    shrinklab.download(settings)
     if int(number) > 3:
-        shelf, folder = Shelf(settings), workspace.model(name)
-        if not folder.exists():
-            if (manifest := shelf.manifest(f"finished/{name}")) is None:
-                raise LabError(
-                    f"No finished '{name}' was prefetched. Set prefetched and the class's settings, or run notebook 03."
-                )
-            with workspace.lock(name), step(f"Fetching {name}", workspace), replacing(folder) as fresh:
-                shelf.get(f"finished/{name}", manifest, fresh)
-                workspace.save(name, "quantize", manifest["records"]["quantize"] | {"path": str(folder)})
-                workspace.save(name, "evaluate", manifest["records"]["evaluate"])
+        if not workspace.model(name).exists():
+            _fetch_finished(name, PrefetchCache(settings.data.prefetched, workspace), workspace)
         done.append("quantize")
     if int(number) > 4:
-        if (workspace.find(name, "evaluate") or {}).get("files") != checkpoint.digests(workspace.model(name)):
-            evaluate(settings)
+        evaluation = workspace.find(name, Evaluation)
+        if not evaluation or evaluation.files != digests.of_folder(workspace.model(name)):
+            shrinklab.evaluate(settings)
         done.append("evaluate")
     if int(number) > 5:
-        upload(settings)
+        shrinklab.upload(settings)
         done.append("upload")
-    return {"ready_for": number.zfill(2), "done": ", ".join(done)}
+    return CatchUp(ready_for=number.zfill(2), done=", ".join(done))
+
+
+def _fetch_finished(name: str, cache: PrefetchCache, workspace: Workspace) -> None:
+    manifest, folder = cache.manifest(f"finished/{name}"), workspace.model(name)
+    if manifest is None or manifest.records is None:
+        raise LabError(
+            f"No finished '{name}' was prefetched. Set prefetched and the class's settings, or run notebook 03."
+        )
+    with workspace.lock(name), workspace.step(f"Fetching {name}"), replacing(folder) as fresh:
+        cache.get(f"finished/{name}", manifest, fresh)
+        workspace.save(manifest.records.quantize.replace(path=folder))
+        workspace.save(manifest.records.evaluate)

@@ -5,24 +5,32 @@ import shutil
 import subprocess
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from shrinklab.classroom import leftovers, roster
 from shrinklab.classroom.labs import Labs, open_labs
-from shrinklab.cluster import api
-from shrinklab.core import kit
-from shrinklab.core.errors import LabError, first_line
-from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import Record, Workspace, writing
+from shrinklab.config.settings import Settings
+from shrinklab.errors import LabError, first_line
+from shrinklab.openshift import kube
+from shrinklab.runtime import kit
+from shrinklab.storage.atomic import writing
+from shrinklab.storage.workspace import Workspace
 
 CONFIRM_SECONDS = 10.0
 IN_WORKBENCH = 'cd "$HOME/shrinklab" && exec .venv/bin/shrinklab reset --files-only --json "$@"'
 
 
+@dataclass
+class LabReset(roster.LabRow):
+    items: list[str] = field(default_factory=list)  # what was removed, or would be
+    notes: list[str] = field(default_factory=list)
+
+
 def reset(
     settings: Settings, attendees: list[roster.Attendee] | None, really: bool, files_only: bool = False
-) -> Record:
-    """Each row has `items`, which were or would be removed, `notes` and `problems`."""
+) -> list[LabReset]:
+    """Remove what the kit made in each attendee's project, bucket and workbench, or with no roster in the caller's."""
     workspace = Workspace(settings.workspace)
     with ExitStack() as stack:
         if attendees is None and really:
@@ -32,37 +40,34 @@ def reset(
         you = Labs([roster.Attendee("you", "", "", "")], None, None)
         labs = you if files_only else stack.enter_context(open_labs(settings, attendees))
 
-        def begin(_: roster.Attendee, row: Record) -> None:
-            row.update(items=[], notes=[])
-
-        def files(attendee: roster.Attendee, row: Record) -> None:
+        def files(attendee: roster.Attendee, row: LabReset) -> None:
             if attendees is None:
                 _workspace(workspace, row, really)
                 _notebooks(workspace, row, really)
             elif attendee.namespace:
                 _workbenches(labs.project(attendee), row, really)
 
-        def bucket(attendee: roster.Attendee, row: Record) -> None:
+        def bucket(attendee: roster.Attendee, row: LabReset) -> None:
             with labs.bucket(attendee) as (s3, found):
                 if really:
                     for upload in found.uploads:
                         s3.abort(upload)
                     s3.delete(found.objects)
                     s3.delete(found.manifests)
-            row["items"] += [f"s3://{s3.bucket}/{key}" for key in found.objects + found.manifests]
-            row["items"] += [f"the unfinished upload of s3://{s3.bucket}/{upload['Key']}" for upload in found.uploads]
+            row.items += [f"s3://{s3.bucket}/{key}" for key in found.objects + found.manifests]
+            row.items += [f"the unfinished upload of s3://{s3.bucket}/{upload['Key']}" for upload in found.uploads]
 
-        def project(attendee: roster.Attendee, row: Record) -> None:
+        def project(attendee: roster.Attendee, row: LabReset) -> None:
             if attendee.namespace:
                 _project(labs.project(attendee), row, really)
 
-        parts = [begin, files] if files_only else [begin, project, bucket, files]
-        return {"removed": really, "attendees": roster.for_each(labs.attendees, *parts)}
+        parts = [files] if files_only else [project, bucket, files]
+        return roster.for_each(labs.attendees, LabReset, *parts)
 
 
-def _project(cluster: api.Cluster, row: Record, really: bool) -> None:
+def _project(cluster: kube.Cluster, row: LabReset, really: bool) -> None:
     found = leftovers.in_project(cluster, cluster.find("pods"), leftovers.RUNNING_KINDS + leftovers.HELPER_KINDS)
-    row["items"] += [f"{kind}/{name}" for kind, name in found if not really or cluster.delete(kind, name)]
+    row.items += [f"{kind}/{name}" for kind, name in found if not really or cluster.delete(kind, name)]
     deadline = time.monotonic() + CONFIRM_SECONDS
     volumes = [name for kind, name in found if really and kind == "persistentvolumeclaims"]
     while volumes := [name for name in volumes if cluster.get("persistentvolumeclaims", name)]:
@@ -73,17 +78,17 @@ def _project(cluster: api.Cluster, row: Record, really: bool) -> None:
         time.sleep(0.5)
 
 
-def _workspace(workspace: Workspace, row: Record, really: bool) -> None:
+def _workspace(workspace: Workspace, row: LabReset, really: bool) -> None:
     for path in leftovers.in_workspace(workspace):
         if really:
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
             with suppress(OSError):
                 path.parent.rmdir()  # only if nothing of the attendee's is in it
-        row["items"].append(str(path))
+        row.items.append(str(path))
 
 
-def _notebooks(workspace: Workspace, row: Record, really: bool) -> None:
-    """The clean state is git's last commit."""
+def _notebooks(workspace: Workspace, row: LabReset, really: bool) -> None:
+    """Put the notebooks back as they are in git's last commit, after a backup of each that was changed."""
     if not (kit.ROOT / ".git").exists():
         return
 
@@ -101,15 +106,15 @@ def _notebooks(workspace: Workspace, row: Record, really: bool) -> None:
         if really:
             with writing(path) as partial:
                 partial.write_bytes(clean)
-        row["items"].append(f"the changes to {name}, which are kept in {backups.parent}")
+        row.items.append(f"the changes to {name}, which are kept in {backups.parent}")
 
 
-def _workbenches(cluster: api.Cluster, row: Record, really: bool) -> None:
-    """An attendee's files are inside their workbench, so the kit's copy there is asked to reset them."""
+def _workbenches(cluster: kube.Cluster, row: LabReset, really: bool) -> None:
+    """Reset the files inside each running workbench, by running the kit's copy there."""
     running = [pod for pod in cluster.find("pods", "notebook-name") if pod["status"].get("phase") == "Running"]
     tool = shutil.which("oc") or shutil.which("kubectl")
     if not running:
-        row["notes"].append("No workbench is running, so its workspace and notebooks are as they were.")
+        row.notes.append("No workbench is running, so its workspace and notebooks are as they were.")
     elif not tool:
         raise LabError("Resetting a workbench's files needs oc or kubectl on PATH.")
     for pod in running:
@@ -118,4 +123,4 @@ def _workbenches(cluster: api.Cluster, row: Record, really: bool) -> None:
         result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
         if result.returncode:
             raise LabError(f"In the workbench {pod['metadata']['name']}: {first_line(Exception(result.stderr))}")
-        row["items"] += json.loads(result.stdout)["attendees"][0]["items"]
+        row.items += json.loads(result.stdout)["attendees"][0]["items"]

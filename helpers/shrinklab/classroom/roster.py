@@ -4,13 +4,13 @@ import itertools
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
-from shrinklab.core import texts
-from shrinklab.core.errors import LabError, first_line, nearest
-from shrinklab.core.settings import clean_prefix
-from shrinklab.core.workspace import Record
+from shrinklab.config.job import clean_prefix
+from shrinklab.data import texts
+from shrinklab.errors import LabError, first_line, nearest
 
 COLUMNS = ("attendee", "namespace", "bucket", "prefix")
 MAX_ATTENDEES = 2000
@@ -26,7 +26,19 @@ class Attendee:
     prefix: str
 
 
+@dataclass
+class LabRow:
+    """What a command found in one attendee's lab. `problems` are the parts of its work that failed."""
+
+    attendee: str
+    problems: list[str] = field(default_factory=list)
+
+
+Row = TypeVar("Row", bound=LabRow)
+
+
 def read(path: Path, only: list[str]) -> list[Attendee]:
+    """Read and check a roster, and return the attendees named in `only`, or else all of them."""
     if path.suffix.lower() not in (".csv", ".tsv"):
         raise LabError(f"{path} is not a .csv file. In the spreadsheet, save it as CSV UTF-8.")
     rows = list(itertools.islice(texts.read_table(path, COLUMNS), MAX_ATTENDEES + 1))
@@ -44,7 +56,7 @@ def read(path: Path, only: list[str]) -> list[Attendee]:
 
 
 def _attendee(row: dict[str, str], path: Path) -> Attendee:
-    """Projects and buckets have lower-case names, whatever a spreadsheet made of them. Prefixes keep their case."""
+    """Check one row. The names of projects and buckets are put in lower case, and prefixes keep theirs."""
     name, namespace, bucket = " ".join(row["attendee"].split()), row["namespace"].lower(), row["bucket"].lower()
     try:
         if not name:
@@ -59,7 +71,7 @@ def _attendee(row: dict[str, str], path: Path) -> Attendee:
 
 
 def require_apart(attendees: list[Attendee]) -> None:
-    """Resetting one attendee must not be able to touch another. A blank bucket might be any of the others."""
+    """Refuse a roster on which resetting one attendee could touch another. A blank bucket might be any bucket."""
     for what, key in (("name", lambda a: a.name.casefold()), ("namespace", lambda a: a.namespace)):
         for one, other in itertools.pairwise(sorted(attendees, key=key)):
             if key(one) and key(one) == key(other):
@@ -82,16 +94,16 @@ def numbered(count: int) -> list[Attendee]:
     return [Attendee(f"user{number}", f"lab-{number}", "", f"lab-{number}") for number in range(1, count + 1)]
 
 
-def for_each(attendees: list[Attendee], *parts: Callable[[Attendee, Record], None]) -> list[Record]:
-    """A row for each attendee, which the parts fill in. A part that fails is reported, and stops nothing else."""
+def for_each(attendees: list[Attendee], kind: type[Row], *parts: Callable[[Attendee, Row], None]) -> list[Row]:
+    """Make a row for each attendee, and let each part fill it in. A part that fails is noted, and stops no other."""
 
-    def one(attendee: Attendee) -> Record:
-        row: Record = {"attendee": attendee.name, "problems": []}
+    def one(attendee: Attendee) -> Row:
+        row = kind(attendee.name)
         for part in parts:
             try:
                 part(attendee, row)
             except Exception as error:
-                row["problems"].append(first_line(error))
+                row.problems.append(first_line(error))
         return row
 
     with ThreadPoolExecutor(8) as pool:

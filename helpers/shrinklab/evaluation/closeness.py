@@ -14,14 +14,14 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from shrinklab.core import progress
-from shrinklab.core.workspace import Record
+from shrinklab.records.evaluation import Closeness
+from shrinklab.runtime import progress
 
 SLICE = 256
 
 
 def head_input(model: Any, row: list[int]) -> torch.Tensor:
-    """What the output layer reads at each position that has a next token."""
+    """Run the model, and return what its output layer reads at each position that has a next token."""
     seen = []
 
     def keep(_: Any, args: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -33,8 +33,8 @@ def head_input(model: Any, row: list[int]) -> torch.Tensor:
     return seen[0]
 
 
-def _finisher(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
-    """What the model does to its output layer's result. Granite divides it, Cohere scales it and Gemma caps it."""
+def _to_logprobs(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Return the step from the output layer to log-probabilities. Granite, Cohere and Gemma rescale or cap logits."""
     config = model.config.get_text_config()
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     cap = getattr(config, "final_logit_softcapping", None)
@@ -43,6 +43,7 @@ def _finisher(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
 
 @torch.no_grad()
 def save_reference(model: Any, rows: list[list[int]], path: Path) -> None:
+    """Store the base model's output layer, and its inputs on each row."""
     progress.current().expect(len(rows), "rows")
     tensors = {name: value.cpu() for name, value in model.get_output_embeddings().state_dict().items()}
     for index, row in enumerate(rows):
@@ -52,10 +53,10 @@ def save_reference(model: Any, rows: list[list[int]], path: Path) -> None:
 
 
 @torch.no_grad()
-def measure(model: Any, rows: list[list[int]], reference: Path) -> Record:
-    """KL(base || model) in nats a token, how often their top tokens agree, and each one's perplexity."""
+def measure(model: Any, rows: list[list[int]], reference: Path) -> Closeness:
+    """Measure KL(base || model) in nats a token, how often their top tokens agree, and each one's perplexity."""
     progress.current().expect(len(rows), "rows")
-    finish, head = _finisher(model), model.get_output_embeddings()
+    finish, head = _to_logprobs(model), model.get_output_embeddings()
     own_head = [value.float() for value in head.state_dict().values()]
     totals = torch.zeros(len(rows), 4, dtype=torch.float64)
     with safe_open(reference, "pt", device=str(model.device)) as stored:
@@ -72,12 +73,12 @@ def measure(model: Any, rows: list[list[int]], reference: Path) -> Record:
             progress.current().advance()
     count = sum(len(row) - 1 for row in rows)
     kl, agreement, base_loss, loss = (totals.sum(0) / count).nan_to_num(nan=700, posinf=700).clamp(0, 700).tolist()
-    return {
-        "tokens": count,
-        "kl": kl,
-        "top1_agreement": agreement,
-        "base_perplexity": math.exp(base_loss),
-        "perplexity": math.exp(loss),
-        "perplexity_ratio": math.exp(loss - base_loss),
-        "kl_by_row": [min(700, total / (len(row) - 1)) for total, row in zip(totals[:, 0].tolist(), rows, strict=True)],
-    }
+    return Closeness(
+        tokens=count,
+        kl=kl,
+        top1_agreement=agreement,
+        base_perplexity=math.exp(base_loss),
+        perplexity=math.exp(loss),
+        perplexity_ratio=math.exp(loss - base_loss),
+        kl_by_row=[min(700, total / (len(row) - 1)) for total, row in zip(totals[:, 0].tolist(), rows, strict=True)],
+    )

@@ -6,8 +6,10 @@ from typing import Any
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from torch import Tensor, nn
 
-from shrinklab.core import arithmetic, models
-from shrinklab.core.workspace import read_json
+from shrinklab import compat
+from shrinklab.models import loading
+from shrinklab.runtime import arithmetic, device
+from shrinklab.storage.atomic import read_json
 
 ROUNDING = {"num_bits", "type", "symmetric", "strategy", "dynamic"}
 
@@ -23,9 +25,9 @@ class Int8Linear(nn.Module):
 
 
 def suits(folder: Path) -> bool:
-    """Whether this is a W8A8 checkpoint, bound for a processor with fast int8 products."""
+    """Tell whether this is a W8A8 checkpoint, and will run on a processor with fast int8 products."""
     config = read_json(folder / "config.json").get("quantization_config")
-    if not config or not arithmetic.VNNI or models.device().type != "cpu":
+    if not config or not arithmetic.has_fast_int8(device.current()):
         return False
     wanted = dict.fromkeys(("weights", "input_activations", "output_activations"), ROUNDING)
     schemes = QuantizationConfig.model_validate(config).config_groups.values()
@@ -34,8 +36,8 @@ def suits(folder: Path) -> bool:
 
 
 def load_model(folder: Path) -> Any:
-    model = models.load_model(folder, dequantize=False)
-    model.ct_decompress_hook.remove()
+    model = loading.load_model(folder, dequantize=False)
+    compat.keep_compressed(model)
     for name, layer in list(model.named_modules()):
         if hasattr(layer, "quantization_scheme"):
             model.set_submodule(name, Int8Linear(layer))

@@ -1,4 +1,4 @@
-"""The models that lm-eval asks: vLLM where it is installed, and otherwise transformers with shared prefixes."""
+"""The engines behind lm-eval: vLLM where it is installed, and otherwise transformers with shared prefixes."""
 
 import multiprocessing
 from collections.abc import Iterator
@@ -10,14 +10,15 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from lm_eval.models.huggingface import HFLM
 
-from shrinklab.core import progress
-from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import Record
+from shrinklab import compat
 from shrinklab.evaluation import tasks
-from shrinklab.quantization.plan import LLAMA_LIKE
+from shrinklab.models import families
+from shrinklab.records import JsonObject
+from shrinklab.records.evaluation import TaskResult
+from shrinklab.runtime import progress
 
+HFLM: Any = compat.extensible_hflm()
 BATCH_SIZE = 16
 BATCH_TOKENS = 1024
 SLICE = 256
@@ -43,8 +44,8 @@ class SharedPrefixLM(HFLM):
     def __init__(self, model: Any, tokenizer: Any) -> None:
         super().__init__(pretrained=model, tokenizer=tokenizer, batch_size=BATCH_SIZE)
 
-    def _model_generate(self, context: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        result = super()._model_generate(context, *args, **kwargs)
+    def generate_batch(self, context: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        result = super().generate_batch(context, *args, **kwargs)
         progress.current().advance(len(context))
         return result
 
@@ -55,10 +56,10 @@ class SharedPrefixLM(HFLM):
             return super().generate_until(requests, **kwargs)
 
     @torch.no_grad()
-    def _loglikelihood_tokens(self, requests: list[Any], **kwargs: Any) -> list[tuple[float, bool]]:
+    def score_tokens(self, requests: list[Any], **kwargs: Any) -> list[tuple[float, bool]]:
         window = min(self.max_length, getattr(self.config, "sliding_window", None) or self.max_length)
-        if self.config.model_type not in LLAMA_LIKE or any(len(a) + len(b) > window for _, a, b in requests):
-            return super()._loglikelihood_tokens(requests, **kwargs)
+        if self.config.model_type not in families.FAMILIES or any(len(a) + len(b) > window for _, a, b in requests):
+            return super().score_tokens(requests, **kwargs)
         questions = sorted(_questions(requests), key=lambda question: -len(question.tokens))
         progress.current().expect(len(questions), "questions")
         totals, misses = torch.zeros(2, len(requests), dtype=torch.float64)
@@ -77,16 +78,22 @@ class SharedPrefixLM(HFLM):
 
         branches = padded([question.branches for question in batch], -1)
         visible = ((branches[:, None, :] == 0) | (branches[:, None, :] == branches[:, :, None])).tril()
-        hidden = self.model.model(
-            input_ids=padded([question.tokens for question in batch], 0),
-            position_ids=padded([question.positions for question in batch], 0),
-            attention_mask=visible[:, None],
-            use_cache=False,
-        ).last_hidden_state
+        hidden = (
+            families.of(self.model)
+            .decoder_of(self.model)(
+                input_ids=padded([question.tokens for question in batch], 0),
+                position_ids=padded([question.positions for question in batch], 0),
+                attention_mask=visible[:, None],
+                use_cache=False,
+            )
+            .last_hidden_state
+        )
         wanted = torch.tensor([(row, *entry) for row, question in enumerate(batch) for entry in question.scored])
         for part in wanted.to(self.device).split(SLICE):
             row, column, token, request = part.T
-            logits = self.model.lm_head(hidden[row, column]).float() / getattr(self.config, "logits_scaling", 1)
+            logits = self.model.get_output_embeddings()(hidden[row, column]).float() / getattr(
+                self.config, "logits_scaling", 1
+            )
             logprob = logits.gather(1, token[:, None])[:, 0] - logits.logsumexp(-1)
             yield request.cpu(), logprob.cpu(), (logits.argmax(-1) != token).cpu()
 
@@ -106,13 +113,13 @@ def _questions(requests: list[Any]) -> Iterator[_Question]:
     yield from open_rows.values()
 
 
-def score_with_vllm(folder: Path, tokenizer: Path, names: list[str], settings: Settings) -> dict[str, Record]:
-    """In a process of its own, since nothing less makes vLLM give its GPU memory back."""
+def score_with_vllm(folder: Path, tokenizer: Path, specs: list[tasks.TaskSpec]) -> dict[str, TaskResult]:
+    """Score a model with vLLM in a child process, since vLLM frees its GPU memory only when its process ends."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_in_vllm, vllm_arguments(folder, tokenizer), names, settings).result()
+        return pool.submit(_in_vllm, vllm_arguments(folder, tokenizer), specs).result()
 
 
-def vllm_arguments(folder: Path, tokenizer: Path) -> Record:
+def vllm_arguments(folder: Path, tokenizer: Path) -> JsonObject:
     return {
         "pretrained": str(folder),
         "tokenizer": str(tokenizer),
@@ -121,8 +128,8 @@ def vllm_arguments(folder: Path, tokenizer: Path) -> Record:
     }
 
 
-def _in_vllm(arguments: Record, names: list[str], settings: Settings) -> dict[str, Record]:
+def _in_vllm(arguments: JsonObject, specs: list[tasks.TaskSpec]) -> dict[str, TaskResult]:
     from lm_eval.models.vllm_causallms import VLLM
 
     lm = VLLM(**arguments)
-    return {name: tasks.score(lm, tasks.load(name, settings), settings) for name in names}
+    return {spec.name: tasks.score(lm, tasks.load(spec)) for spec in specs}

@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-from shrinklab.core import checkpoint, texts
-from shrinklab.core.errors import LabError, first_line, nearest
-from shrinklab.core.kit import BUNDLED
-from shrinklab.core.settings import BUNDLED_TASK, Settings
-from shrinklab.core.workspace import Record, fingerprint
+from shrinklab import compat
+from shrinklab.config.job import BUNDLED_TASK, EvaluationConfig
+from shrinklab.data import texts
+from shrinklab.errors import LabError, first_line, nearest
+from shrinklab.records import JsonObject
+from shrinklab.records.evaluation import TaskResult
+from shrinklab.runtime import digests
+from shrinklab.runtime.digests import fingerprint
+from shrinklab.runtime.kit import BUNDLED
 
 QUIZ = {
     "task": BUNDLED_TASK,
@@ -22,27 +25,47 @@ QUIZ = {
 }
 
 
-@dataclass
-class Loaded:
-    """A task, or the members of a group, with a fingerprint of their prompts and data."""
+@dataclass(frozen=True)
+class TaskSpec:
+    """A task's name, how it is to be asked, and the local folder that may hold its data."""
 
-    tasks: dict[str, Any]
-    identity: str
+    name: str
+    limit: int
+    num_fewshot: int | None = None
+    data_dir: str = ""
 
 
-def load(name: str, settings: Settings) -> Loaded:
-    manager = _manager(name)
-    spec: Any = name
+@dataclass(frozen=True)
+class Task:
+    """A task with its data loaded. `members` is lm-eval's object for it, or one for each task of a group."""
+
+    spec: TaskSpec
+    members: dict[str, Any]
+    digest: str  # of its data, limit and few-shot count
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+def specs(config: EvaluationConfig, data_dir: str) -> list[TaskSpec]:
+    return [TaskSpec(name, config.eval_limit, config.num_fewshot, data_dir) for name in config.tasks]
+
+
+def load(spec: TaskSpec) -> Task:
+    """Load a task and its data, from `data_dir` if it has a folder for the task, and otherwise from the Hub."""
+    name, manager = spec.name, _manager(spec.name)
+    definition: Any = name
     if name == BUNDLED_TASK:
-        spec = {**QUIZ, "custom_dataset": lambda **_: _dataset({"test": [BUNDLED / "quiz.jsonl"]}, name)}
+        definition = {**QUIZ, "custom_dataset": lambda **_: _dataset({"test": [BUNDLED / "quiz.jsonl"]}, name)}
     elif name not in manager.all_tasks:
         raise LabError(
             f"lm-eval has no task '{name}'. Did you mean '{nearest(name, [*manager.all_tasks, BUNDLED_TASK])}'?"
         )
-    elif folder := texts.find_folder(settings.data_dir, name):
-        spec = _on_disk(name, folder, manager, settings)
+    elif folder := texts.find_folder(spec.data_dir, name):
+        definition = _on_disk(spec, folder, manager)
     try:
-        loaded = manager.load([spec])["tasks"]
+        loaded = manager.load([definition])["tasks"]
     except LabError:
         raise
     except Exception as error:
@@ -52,12 +75,12 @@ def load(name: str, settings: Settings) -> Loaded:
         ) from error
     if unsafe := [member for member, task in loaded.items() if task.config.unsafe_code]:
         raise LabError(f"{unsafe[0]} runs code that the model writes, which the kit never does. Choose another task.")
-    content = {key: [docs._fingerprint for docs in task.dataset.values()] for key, task in loaded.items()}
-    return Loaded(loaded, fingerprint(name, content, settings.eval_limit, settings.num_fewshot))
+    content = {key: list(map(compat.dataset_fingerprint, task.dataset.values())) for key, task in loaded.items()}
+    return Task(spec, loaded, fingerprint(name, content, spec.limit, spec.num_fewshot))
 
 
 def _manager(name: str) -> Any:
-    """Indexing all of lm-eval's tasks takes seconds, so look first in the folder of a file with this name."""
+    """Return a task index that holds this name. Indexing all tasks takes seconds, so its own folder is tried first."""
     import lm_eval.tasks
 
     folders = [path.parent for path in Path(lm_eval.tasks.__file__).parent.glob("*/*.yaml") if path.stem == name]
@@ -65,12 +88,12 @@ def _manager(name: str) -> Any:
     return near if name == BUNDLED_TASK or name in near.all_subtasks else lm_eval.tasks.TaskManager()
 
 
-def _on_disk(name: str, folder: Path, manager: Any, settings: Settings) -> Record:
-    from lm_eval.tasks._yaml_loader import load_yaml
-
+def _on_disk(spec: TaskSpec, folder: Path, manager: Any) -> JsonObject:
+    """Return lm-eval's own definition of the task, with its data set replaced by the files in a folder."""
+    name = spec.name
     if name not in manager.all_subtasks:
         raise LabError(f"{name} is a group of tasks. With data_dir, name its members, each with a folder of its own.")
-    config = load_yaml(manager.task_index[name].yaml_path, recursive=True)
+    config = compat.read_task_file(manager.task_index[name].yaml_path)
     roles = {
         role: config[role]
         for role in ("test_split", "validation_split", "training_split", "fewshot_split")
@@ -78,7 +101,7 @@ def _on_disk(name: str, folder: Path, manager: Any, settings: Settings) -> Recor
     }
     files = {split: found for split in roles.values() if (found := texts.data_files(folder, split))}
     needed = [roles.get("test_split") or roles["validation_split"]]
-    if config.get("num_fewshot") if settings.num_fewshot is None else settings.num_fewshot:
+    if config.get("num_fewshot") if spec.num_fewshot is None else spec.num_fewshot:
         needed.append(roles.get("fewshot_split") or roles.get("training_split") or needed[0])
     for split in needed:
         if split not in files:
@@ -94,37 +117,36 @@ def _dataset(files: dict[str, list[Path]], name: str) -> Any:
     for split, paths in files.items():
         rows = [row for path in paths for row in texts.read_table(path, ("question", "text"))]
         table = datasets.Dataset.from_list([_arc_row(row) for row in rows] if name.startswith("arc_") else rows)
-        table._fingerprint = fingerprint([checkpoint.sha256(path) for path in paths])
-        splits[split] = table
+        content = fingerprint([digests.sha256(path) for path in paths])
+        splits[split] = datasets.Dataset(table.data, fingerprint=content)
     return datasets.DatasetDict(splits)
 
 
-def _arc_row(row: Record) -> Record:
-    """ARC often comes with a list of choices and the right one's index. lm-eval expects the Hub's lettered form."""
+def _arc_row(row: JsonObject) -> JsonObject:
+    """Convert a row with a list of choices and an answer's index to the Hub's lettered form, which lm-eval expects."""
     if not isinstance(row["choices"], list):
         return row
     labels = list("ABCDEFGH"[: len(row["choices"])])
     return {**row, "choices": {"text": row["choices"], "label": labels}, "answerKey": labels[row["answer"]]}
 
 
-def score(lm: Any, loaded: Loaded, settings: Settings) -> Record:
-    """For each metric, lm-eval's own figure and, if that is a mean, each question's value. A group's are pooled."""
+def score(lm: Any, loaded: Task) -> TaskResult:
+    """Run lm-eval, and keep each question's value for metrics that are means. A group's questions are pooled."""
     import lm_eval.evaluator
     import lm_eval.tasks
 
-    # Left alone, it runs git and pip to describe the machine, which takes seconds and prints git's errors.
-    with patch.multiple(lm_eval.evaluator, get_git_commit_hash=str, add_env_info=id):
+    with compat.lm_eval_without_machine_report():
         output = lm_eval.evaluator.simple_evaluate(
             model=lm,
-            tasks=list(loaded.tasks.values()),
+            tasks=list(loaded.members.values()),
             task_manager=lm_eval.tasks.TaskManager(include_defaults=False),
-            num_fewshot=settings.num_fewshot,
-            limit=settings.eval_limit,
+            num_fewshot=loaded.spec.num_fewshot,
+            limit=loaded.spec.limit,
             bootstrap_iters=0,
         )
-    metrics: Record = {}
+    metrics: JsonObject = {}
     for member, samples in output["samples"].items():
-        task = loaded.tasks[member]
+        task = loaded.members[member]
         for sample in samples:
             for metric in sample["metrics"]:
                 label = metric if sample["filter"] == "none" else f"{metric}, {sample['filter']}"
@@ -133,4 +155,4 @@ def score(lm: Any, loaded: Loaded, settings: Settings) -> Record:
                 entry["by_task"][member] = float(output["results"][member][f"{metric},{sample['filter']}"])
                 if getattr(task.aggregation().get(metric), "__name__", "") == "mean":
                     entry["by_question"][f"{member}/{sample['doc_id']}"] = float(sample[metric])
-    return {"num_fewshot": max(output["n-shot"].values()), "metrics": metrics}
+    return TaskResult(num_fewshot=max(output["n-shot"].values()), metrics=metrics)

@@ -1,1 +1,1 @@
-"""Schemes, recipes, and the checks on what llmcompressor writes."""
+"""The quantize stage: planning a recipe, running llmcompressor, and saving and reopening the checkpoint."""

@@ -1,70 +1,52 @@
-"""What a run will really do: the recipe settings, with every `auto` worked out for one model."""
+"""Working out what a run will do: the recipe settings, with every `auto` resolved for one model."""
 
-from dataclasses import asdict, dataclass
+from shrinklab.config.job import RecipeConfig
+from shrinklab.config.schemes import SCHEMES, Scheme
+from shrinklab.errors import LabError
+from shrinklab.models import families
+from shrinklab.records.model import Plan, SourceModel
 
-from shrinklab.core.errors import LabError
-from shrinklab.core.settings import Settings
-from shrinklab.core.workspace import Record
-
-# Blocks of the form: norm, q/k/v, attention, o; norm, gate/up, down. Smoothing and `matched` rely on it.
-LLAMA_LIKE = ("llama", "granite", "mistral", "qwen2", "qwen3")
 MATCHED_DAMPENING = 0.05
-CALIBRATION = ("calibration_data", "calibration_split", "num_calibration_samples", "max_seq_length", "seed")
+GPTQ_DAMPENING = 0.1
+GPTQ_SMOOTHING = 0.7
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A value of None means that the setting has no effect on this type and method."""
-
-    quantization_type: str
-    method: str
-    effort: str | None
-    group_size: int | None
-    dampening_frac: float | None
-    observer: str
-    smoothing_strength: float | None
-    note: str = ""
-
-    @property
-    def needs_text(self) -> bool:
-        return self.method != "rtn" or bool(self.smoothing_strength) or self.observer == "imatrix_mse"
-
-    def record(self) -> Record:
-        return asdict(self)
-
-
-def make_plan(settings: Settings, base: Record) -> Plan:
-    scheme, method, note = settings.quantization_type, settings.method, ""
-    strength = settings.smoothing_strength if scheme == "int8" and method != "awq" else None
-    if base["dtype"] not in ("BF16", "F16", "F32"):
-        raise LabError(f"{base['model_id']} stores {base['dtype']} weights. Choose a model in 16 or 32 bit floats.")
-    if base["model_type"] not in LLAMA_LIKE:
+def make_plan(recipe: RecipeConfig, source: SourceModel) -> Plan:
+    """Resolve the recipe for this model, and refuse one that cannot work on it."""
+    scheme, method, note = SCHEMES[recipe.quantization_type], recipe.method, ""
+    strength = recipe.smoothing_strength if scheme.smoothed and method != "awq" else None
+    if source.dtype not in ("BF16", "F16", "F32"):
+        raise LabError(f"{source.model_id} stores {source.dtype} weights. Choose a model in 16 or 32 bit floats.")
+    if source.model_type not in families.FAMILIES:
         if method == "awq" or strength:
             raise LabError(
-                f"AWQ and smoothing need a Llama, Granite, Mistral or Qwen layout, and this is {base['model_type']}. "
+                f"AWQ and smoothing need a {families.listed()} model, and this is {source.model_type}. "
                 "Use method gptq or rtn, with smoothing_strength unset."
             )
         if method in ("matched", "gptq"):
-            method, note = "gptq", f"The {base['model_type']} layout gets stock GPTQ, with no smoothing."
-    elif scheme == "int8" and method == "gptq" and strength is None:
-        strength = 0.7
-    observers = {"matched": "imatrix_mse", "gptq": "mse" if scheme == "int4" else "minmax"}
-    dampening = {"matched": MATCHED_DAMPENING, "gptq": 0.1}.get(method)
+            method, note = "gptq", f"A {source.model_type} model gets stock GPTQ, with no smoothing."
+    elif scheme.smoothed and method == "gptq" and strength is None:
+        strength = GPTQ_SMOOTHING
+    observers = {"matched": "imatrix_mse", "gptq": scheme.gptq_observer}
+    dampening = {"matched": MATCHED_DAMPENING, "gptq": GPTQ_DAMPENING}.get(method)
     return Plan(
-        quantization_type=scheme,
+        quantization_type=scheme.name,
         method=method,
-        effort=settings.effort if method == "matched" else None,
-        group_size=_group_size(settings.group_size, base["group_sizes"]) if scheme == "int4" else None,
-        dampening_frac=dampening and (settings.dampening_frac or dampening),
-        observer=settings.observer or observers.get(method, "minmax"),
+        effort=recipe.effort if method == "matched" else None,
+        group_size=_group_size(scheme, recipe.group_size, source) if scheme.group_sizes else None,
+        dampening_frac=dampening and (recipe.dampening_frac or dampening),
+        observer=recipe.observer or observers.get(method, "minmax"),
         smoothing_strength=strength,
         note=note,
     )
 
 
-def _group_size(asked: int | None, fitting: list[int]) -> int:
-    if not fitting:
-        raise LabError("No int4 group size (128, 64, 32) divides every layer of this model. Use int8 or fp8.")
+def _group_size(scheme: Scheme, asked: int | None, source: SourceModel) -> int:
+    if not (fitting := scheme.fitting(source.group_sizes)):
+        raise LabError(
+            f"No {scheme.name} group size ({', '.join(map(str, scheme.group_sizes))}) divides every layer of this "
+            f"model. Use {' or '.join(source.predicted_bytes)}."
+        )
     if asked and asked not in fitting:
         raise LabError(f"group_size {asked} does not divide every layer of this model. These do: {fitting}.")
     return asked or fitting[0]

@@ -1,59 +1,52 @@
-"""From a plan to llmcompressor's recipe."""
+"""From a plan to llmcompressor's recipe, and the conditions under which its stock modifiers run."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
-from compressed_tensors.utils import patch_attr
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
-from llmcompressor.pipelines.cache import IntermediatesCache
 
-from shrinklab.core.arithmetic import fast_linears
+from shrinklab import compat
+from shrinklab.config.schemes import SCHEMES
+from shrinklab.models.families import Family
+from shrinklab.quantization.contents import OBSERVERS
 from shrinklab.quantization.matched.modifier import MatchedModifier
-from shrinklab.quantization.plan import Plan
-
-PRESETS = {"int8": "W8A8", "int4": "W4A16", "fp8": "FP8_DYNAMIC"}
-OBSERVERS = {"minmax": "memoryless_minmax", "mse": "mse", "imatrix_mse": "imatrix_mse"}
-# Each entry: the layers that read a signal, and the layer that makes it.
-SMOOTHING = [
-    [["re:.*q_proj$", "re:.*k_proj$", "re:.*v_proj$"], "re:.*input_layernorm$"],
-    [["re:.*gate_proj$", "re:.*up_proj$"], "re:.*post_attention_layernorm$"],
-    [["re:.*down_proj$"], "re:.*up_proj$"],
-]
-
-
-def pinning_only_with_a_gpu() -> AbstractContextManager[Any]:
-    """llmcompressor's AWQ pins its cache in memory, which fails on a machine that has no GPU driver."""
-    return nullcontext() if torch.cuda.is_available() else patch_attr(IntermediatesCache, "pin_memory", lambda *_: None)
-
-
-@contextmanager
-def hastened(model: Any) -> Iterator[None]:
-    """For the stock methods: faster products, and logits for one token of each row, since nothing reads them."""
-    with fast_linears(), model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, :1]):
-        yield
+from shrinklab.records.model import Plan
+from shrinklab.runtime import arithmetic, device
 
 
 def build_scheme(plan: Plan) -> QuantizationScheme:
-    scheme = preset_name_to_scheme(PRESETS[plan.quantization_type], ["Linear"])
-    scheme.weights.observer = OBSERVERS[plan.observer]
-    if plan.group_size:
-        scheme.weights.group_size = plan.group_size
+    """Return compressed-tensors' description of the plan's number formats."""
+    row = SCHEMES[plan.quantization_type]
+    scheme = preset_name_to_scheme(row.preset, ["Linear"])
+    changes = {"strategy": row.strategy, "group_size": plan.group_size, "observer": OBSERVERS[str(plan.observer)]}
+    scheme.weights = scheme.weights.model_copy(update=changes)
     return scheme
 
 
-def build_recipe(plan: Plan, ignore: list[str]) -> list[Any]:
+def build_recipe(plan: Plan, ignore: list[str], family: Family | None) -> list[Any]:
+    """Return the modifiers that carry out the plan."""
     target = {"config_groups": {"group_0": build_scheme(plan)}, "ignore": ignore}
     if plan.method == "matched":
         tuning = {"effort": plan.effort, "smoothing_strength": plan.smoothing_strength}
         return [MatchedModifier(**target, dampening_frac=plan.dampening_frac, **tuning)]
     recipe = [AWQModifier()] if plan.method == "awq" else []
-    if plan.smoothing_strength:
-        recipe.append(SmoothQuantModifier(smoothing_strength=plan.smoothing_strength, mappings=SMOOTHING))
+    if family and (strength := plan.smoothing_strength):
+        recipe.append(SmoothQuantModifier(smoothing_strength=strength, mappings=family.smoothing_mappings))
     if plan.method == "gptq":
         return [*recipe, GPTQModifier(**target, dampening_frac=plan.dampening_frac)]
     return [*recipe, QuantizationModifier(**target)]
+
+
+@contextmanager
+def running_stock_modifiers(model: Any) -> Iterator[None]:
+    """Speed up calibration: use faster products, and compute logits, which nothing reads, for one token of each row."""
+    with (
+        nullcontext() if device.has_gpu() else compat.awq_without_a_gpu(),
+        arithmetic.fast_linears(),
+        model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, :1]),
+    ):
+        yield

@@ -1,4 +1,4 @@
-"""Write a quantized model as a compressed-tensors folder, and check that it is what was asked for."""
+"""Writing a quantized model as a compressed-tensors folder, and checking it against what was asked for."""
 
 import shutil
 from pathlib import Path
@@ -9,95 +9,87 @@ import yaml
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.offload import remove_dispatch
 
-from shrinklab.core import checkpoint, models
-from shrinklab.core.errors import LabError
-from shrinklab.core.workspace import Record, read_json
-from shrinklab.quantization.plan import Plan
-from shrinklab.quantization.recipes import OBSERVERS
+from shrinklab import compat
+from shrinklab.config.job import RecipeConfig
+from shrinklab.config.schemes import SCHEMES
+from shrinklab.errors import LabError
+from shrinklab.models import loading, model_folder
+from shrinklab.records import JsonObject
+from shrinklab.records.model import Origin, Plan, SourceModel
 from shrinklab.storage.folders import MANIFEST
 
-METHOD_MODIFIERS = {
-    "matched": "MatchedModifier",
-    "gptq": "GPTQModifier",
-    "awq": "AWQModifier",
-    "rtn": "QuantizationModifier",
-}
 
+def save(model: Any, base: SourceModel, folder: Path) -> None:
+    """Write the weights, the recipe and the base model's tokenizer files.
 
-class _EnumsAsText(yaml.SafeLoader):
-    """llmcompressor writes some enums as Python calls, which no safe loader reads, its own included."""
-
-
-_EnumsAsText.add_multi_constructor("tag:yaml.org,2002:python/object/apply:", lambda _, __, node: node.value[0].value)
-
-
-def save(model: Any, base: Record, folder: Path) -> None:
-    """Round to codes first, at the precision that they were chosen in, and only then narrow what is left."""
+    Weights are rounded to codes first, at the precision that they were chosen in. Only then is the rest converted to
+    the base model's dtype.
+    """
     remove_dispatch(model, onload_tensors=True)
     ModelCompressor.from_pretrained_model(model).compress_model(model, skip_compressed=True)
-    model.config.dtype = models.DTYPES[base["dtype"]]
+    model.config.dtype = loading.DTYPES[base.dtype]
     for parameter in model.parameters():
         if parameter.dtype == torch.float32:
             parameter.data = parameter.data.to(model.config.dtype)
     model.save_pretrained(folder, save_compressed=True, max_shard_size="4GB")
     recipe = folder / "recipe.yaml"
-    recipe.write_text(yaml.safe_dump(yaml.load(recipe.read_bytes(), _EnumsAsText), sort_keys=False), encoding="utf-8")
+    recipe.write_text(yaml.safe_dump(compat.read_saved_recipe(recipe), sort_keys=False), encoding="utf-8")
     for code in folder.glob("*.py"):
         code.unlink()
     # The source's own tokenizer files, unlike rewritten ones, load in whichever transformers the server has.
-    source = Path(base["path"])
-    for path in checkpoint.companion_files(source):
+    source = base.path
+    for path in model_folder.companion_files(source):
         if path.name != "config.json" and not path.name.endswith((".index.json", MANIFEST)):
             (folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / path.relative_to(source))
     if (source / "chat_template.json").exists() and not (source / "chat_template.jinja").exists():
-        (folder / "chat_template.jinja").write_text(models.load_tokenizer(source).chat_template, encoding="utf-8")
+        (folder / "chat_template.jinja").write_text(loading.load_tokenizer(source).chat_template, encoding="utf-8")
     for path in folder.glob("*.safetensors"):  # written for their owner alone, but a server runs as another user
         shutil.copymode(folder / "config.json", path)
 
 
-def verify(folder: Path, base: Record, plan: Plan, tokenizer: Any) -> Record:
-    """Read every setting back from the files, and compare their size with the prediction."""
-    config, source = read_json(folder / "config.json"), Path(base["path"])
-    (group,) = config["quantization_config"]["config_groups"].values()
-    (stage,) = yaml.safe_load((folder / "recipe.yaml").read_bytes()).values()
-    (modifiers,) = stage.values()
-    arguments = {name: value for modifier in modifiers.values() for name, value in modifier.items()}
-    found = {
-        "quantization_type": f"{'int' if group['weights']['type'] == 'int' else 'fp'}{group['weights']['num_bits']}",
-        "method": next(method for method, name in METHOD_MODIFIERS.items() if name in modifiers),
-        "group_size": group["weights"]["group_size"],
-        "observer": {theirs: ours for ours, theirs in OBSERVERS.items()}.get(group["weights"]["observer"]),
-        **{name: arguments.get(name) for name in ("effort", "dampening_frac", "smoothing_strength")},
+def plan_that_ran(described: Plan, planned: Plan, recipe: RecipeConfig) -> Plan:
+    """Return the plan, corrected by what the saved files say.
+
+    A recipe that was written by hand may depart from any default. It may not contradict a setting that the user gave,
+    nor the quantization type, on which the model's name and limits depend.
+    """
+    names = RecipeConfig.model_fields
+    changes = {
+        n: getattr(described, n) for n in names if (getattr(described, n) or None) != (getattr(planned, n) or None)
     }
-    for name, value in found.items():
-        if (value or None) != (getattr(plan, name) or None):
+    for name, value in changes.items():
+        if name == "quantization_type" or name in recipe.model_fields_set:
             raise LabError(
-                f"The recipe gave {name} = {value}, but the settings say {getattr(plan, name)}. "
-                "Nothing was saved. Change the setting rather than the recipe, and run again from the top."
+                f"The recipe gave {name} = {value}, but the settings say {getattr(planned, name)}. "
+                "Nothing was saved. Make the two agree, and run again from the top."
             )
-    if bool(group["input_activations"]) != (plan.quantization_type != "int4"):
-        raise LabError(f"The recipe's activations do not match {plan.quantization_type}. Use the job's scheme.")
-    predicted = checkpoint.predicted_bytes(checkpoint.loaded_tensors(source), plan.quantization_type, plan.group_size)
-    size = sum(tensor.bytes for tensor in checkpoint.tensors(folder))
+    return planned.replace(**changes, note="") if "method" in changes else planned.replace(**changes)
+
+
+def require_predicted_size(folder: Path, base: SourceModel, plan: Plan, ignore: list[str]) -> int:
+    """Return the predicted size of the weights, and refuse a checkpoint that is more than 1% from it."""
+    weights, scheme = model_folder.loaded_tensors(base.path), SCHEMES[plan.quantization_type]
+    predicted = model_folder.predicted_bytes(weights, scheme, plan.group_size, ignore)
+    size = sum(tensor.bytes for tensor in model_folder.tensors(folder))
     if abs(size - predicted) > 0.01 * predicted:
         raise LabError(
             f"The weights take {size:,} bytes, not the predicted {predicted:,}. Nothing was saved. "
             "Check that the recipe covers every block, and leaves the embeddings and lm_head alone."
         )
-    models.require_same_tokenizer(folder, tokenizer)
-    return {"bytes": size, "predicted_bytes": predicted, "base_bytes": base["bytes"]}
+    return predicted
 
 
-def model_card(provenance: Record) -> str:
-    plan, base = provenance["plan"], provenance["base"]
-    header = {"library_name": "transformers", "pipeline_tag": "text-generation", "tags": ["compressed-tensors"]}
-    if base["revision"] and not base["model_id"].startswith("s3://"):
-        header |= {"base_model": base["model_id"], "base_model_relation": "quantized"}
-    facts = {"base": base, "plan": plan, "calibration": provenance["calibration"], "written_by": provenance["versions"]}
+def model_card(origin: Origin) -> str:
+    plan, base = origin.plan, origin.base
+    header: JsonObject = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    header["tags"] = ["compressed-tensors"]
+    if base.revision and not base.model_id.startswith("s3://"):
+        header |= {"base_model": base.model_id, "base_model_relation": "quantized"}
+    facts = origin.model_dump(include={"base", "plan", "calibration"}) | {"written_by": origin.versions}
     indented = "".join(f"    {line}\n" for line in yaml.safe_dump(facts, sort_keys=False).splitlines())
     return (
-        f"---\n{yaml.safe_dump(header)}---\n\n# {plan['quantization_type']} checkpoint, by {plan['method']}\n\n"
+        f"---\n{yaml.safe_dump(header)}---\n\n# {plan.quantization_type} checkpoint, by {plan.method}\n\n"
         f"Made with shrinklab and llmcompressor. The base model's licence applies.\n\n{indented}\n"
         "## Runtimes\n\n"
         "`AutoModelForCausalLM.from_pretrained` loads this folder when compressed-tensors is installed, and "

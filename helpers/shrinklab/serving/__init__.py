@@ -1,1 +1,1 @@
-"""Serving a model: on KServe, or on this machine."""
+"""The serve stage: a model server on this machine, and a client for any server with the OpenAI API."""

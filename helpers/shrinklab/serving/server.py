@@ -6,23 +6,26 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
-from urllib.parse import urlsplit
 
 import requests
 
-from shrinklab.cluster.api import ACCOUNT
-from shrinklab.core.errors import LabError, first_line
-from shrinklab.core.workspace import Record
+from shrinklab.errors import LabError, first_line
+from shrinklab.records import JsonObject
 
 
 @dataclass
 class Server:
-    """One that this process started stops with `stop`, at the end of a `with` block, or when this process dies."""
+    """A model server's address, and a client for it.
+
+    A server that this process started stops with `stop`, at the end of a `with` block, or when this process dies.
+    """
 
     url: str
     model: str
     engine: str
+    api: str = "openai"  # a load test can also drive "tgi" and "triton"
     token: str = field(default="", repr=False)
+    ca_bundle: str | bool = field(default=True, repr=False)  # a CA file, or True for the system's
     process: subprocess.Popen[bytes] | None = field(default=None, repr=False)
     cleanup: ExitStack = field(default_factory=ExitStack, repr=False)
 
@@ -39,16 +42,8 @@ class Server:
         if self.process and self.process.wait():
             raise LabError(f"The server stopped with status {self.process.returncode}. Its log is in the workspace.")
 
-    def record(self) -> Record:
-        return {"url": self.url, "model": self.model, "engine": self.engine}
-
-    @property
-    def ca_bundle(self) -> str | bool:
-        """OpenShift signs the certificates of a cluster's services with a CA of its own."""
-        internal = str(urlsplit(self.url).hostname).removesuffix(".cluster.local").endswith(".svc")
-        return str(ACCOUNT / "service-ca.crt") if internal and (ACCOUNT / "service-ca.crt").exists() else True
-
     def request(self, path: str, body: Any = None) -> requests.Response:
+        """GET a path, or POST a JSON body to it."""
         try:
             response = requests.request(
                 "GET" if body is None else "POST",
@@ -65,7 +60,8 @@ class Server:
             raise LabError(f"{self.url}{path} answers HTTP {response.status_code}: {response.text[:300]}")
         return response
 
-    def events(self, messages: list[dict[str, str]], max_tokens: int = 128) -> Iterator[Record]:
+    def events(self, messages: list[dict[str, str]], max_tokens: int = 128) -> Iterator[JsonObject]:
+        """Ask for a chat completion, and yield each event of the streamed answer."""
         body = {"model": self.model, "messages": messages, "max_tokens": max_tokens, "temperature": 0, "stream": True}
         with self.request("/v1/chat/completions", body | {"stream_options": {"include_usage": True}}) as response:
             for line in response.iter_lines(chunk_size=None):
@@ -78,5 +74,6 @@ class Server:
         raise LabError("The answer was cut off. See whether the server is still running.")
 
     def chat(self, messages: list[dict[str, str]], max_tokens: int = 128) -> Iterator[str]:
+        """Ask for a chat completion, and yield the answer's text as it arrives."""
         for event in self.events(messages, max_tokens):
             yield from filter(None, (choice["delta"].get("content") for choice in event["choices"]))

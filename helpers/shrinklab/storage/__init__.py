@@ -1,1 +1,1 @@
-"""S3: the connection, the local MinIO that stands in for one, and models kept in a bucket."""
+"""Where results are kept: the workspace on disk, and folders in an S3 bucket. The upload stage is here too."""

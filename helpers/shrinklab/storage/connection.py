@@ -12,9 +12,9 @@ from typing import Any, Self
 import boto3
 from botocore import exceptions
 from botocore.config import Config
-from botocore.utils import calculate_md5
 
-from shrinklab.core.errors import LabError, first_line
+from shrinklab import compat
+from shrinklab.errors import LabError, first_line
 
 VARIABLES = ("AWS_S3_ENDPOINT", "AWS_S3_BUCKET", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION")
 CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
@@ -36,7 +36,7 @@ class Connection:
 
     @classmethod
     def from_variables(cls, variables: Mapping[str, str] = os.environ) -> Self | None:
-        """None when no connection is attached. Half of one is an error, never a reason to store elsewhere."""
+        """Read the connection from AWS_* variables. Returns None if there is none, and refuses an incomplete one."""
         endpoint, bucket, access_key, secret_key, region = (variables.get(name, "").strip() for name in VARIABLES)
         if not endpoint and not bucket:
             return None
@@ -65,7 +65,6 @@ class Connection:
     @cached_property
     def client(self) -> Any:
         config = Config(
-            # Older stores refuse boto3's newer checksums. Every store checks Content-MD5, which is added below.
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
             s3={"addressing_style": "path" if self.endpoint else "auto"},
@@ -76,8 +75,7 @@ class Connection:
         )
         session = boto3.Session(self.access_key, self.secret_key, self.session_token, self.region or "us-east-1")
         client = session.client("s3", endpoint_url=self.endpoint, verify=self.ca_bundle or True, config=config)
-        for operation in ("PutObject", "UploadPart", "DeleteObjects"):
-            client.meta.events.register(f"before-call.s3.{operation}", _add_md5)
+        compat.use_content_md5(client)
         return client
 
     @contextmanager
@@ -112,7 +110,7 @@ class Connection:
             raise LabError(message) from None
 
     def objects(self, folder: str) -> dict[str, Any]:
-        """Every object below a folder, by its path within it. A sibling that only starts alike is not included."""
+        """List every object below a folder, by its path within it. `model` does not match `model-2/`."""
         prefix = f"{folder}/" if folder else ""
         pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix)
         listed = (item for page in pages for item in page.get("Contents", ()))
@@ -128,9 +126,14 @@ class Connection:
         with suppress(self.client.exceptions.NoSuchUpload):
             self.client.abort_multipart_upload(Bucket=self.bucket, Key=upload["Key"], UploadId=upload["UploadId"])
 
+    @property
+    def description(self) -> str:
+        return "the workspace's MinIO" if self.local else self.endpoint or "AWS S3"
+
     def with_bucket(self, bucket: str) -> Self:
+        """Return this connection with another bucket. The two share their client, which is slow to make."""
         other = replace(self, bucket=bucket)
-        vars(other)["client"] = self.client  # which is slow to make
+        vars(other)["client"] = self.client
         return other
 
     def probe(self, prefix: str) -> None:
@@ -144,11 +147,6 @@ class Connection:
             raise LabError(f"{self.endpoint} returned other bytes than it was given. Check AWS_S3_ENDPOINT.")
 
 
-def _add_md5(params: dict[str, Any], context: dict[str, Any], **_: Any) -> None:
-    context.pop("checksum", None)  # boto3 would still add a CRC32 to a bulk delete
-    params["headers"].pop("x-amz-sdk-checksum-algorithm", None)
-    params["headers"]["Content-MD5"] = calculate_md5(params["body"])
-
-
 def join(*parts: str) -> str:
+    """Join the parts of an S3 key, leaving out empty ones."""
     return "/".join(part for part in parts if part)

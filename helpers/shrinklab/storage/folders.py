@@ -14,9 +14,10 @@ from boto3.s3.transfer import TransferConfig, create_transfer_manager
 from s3transfer.manager import TransferManager
 from s3transfer.subscribers import BaseSubscriber
 
-from shrinklab.core import checkpoint, progress
-from shrinklab.core.errors import LabError
-from shrinklab.core.workspace import FORMAT, Record
+from shrinklab.errors import LabError
+from shrinklab.records import Digests, JsonObject
+from shrinklab.records.storage import Manifest, StoredFile, Transfer
+from shrinklab.runtime import digests, progress
 from shrinklab.storage.connection import INTERNAL, THREADS, Connection, join
 
 MANIFEST = "shrinklab-manifest.json"
@@ -42,7 +43,7 @@ def in_parallel(work: Callable[[str], T], keys: Iterable[str]) -> dict[str, T]:
 
 
 def stamps(s3: Connection, folder: str, names: Iterable[str]) -> dict[str, str | None]:
-    """The SHA-256 that the kit left on each object; None on one that it did not write."""
+    """Read the SHA-256 that the kit left in each object's metadata. An object that it did not write gives None."""
 
     def stamp(name: str) -> str | None:
         metadata = s3.client.head_object(Bucket=s3.bucket, Key=join(folder, name))["Metadata"]
@@ -51,23 +52,19 @@ def stamps(s3: Connection, folder: str, names: Iterable[str]) -> dict[str, str |
     return in_parallel(stamp, names)
 
 
-def read_manifest(s3: Connection, folder: str) -> Record | None:
+def read_manifest(s3: Connection, folder: str) -> Manifest | None:
     try:
         body = s3.client.get_object(Bucket=s3.bucket, Key=join(folder, MANIFEST))["Body"].read()
     except s3.client.exceptions.NoSuchKey:
         return None
     try:
-        manifest = json.loads(body)
-        newer = manifest["format"] > FORMAT
-    except (ValueError, KeyError, TypeError):
+        return Manifest.parse(json.loads(body), f"{url(s3, folder)}{MANIFEST}")
+    except ValueError:
         raise LabError(f"{url(s3, folder)}{MANIFEST} is damaged. Delete it, and upload again.") from None
-    if newer:
-        raise LabError(f"{url(s3, folder)} was written by a newer shrinklab. Upgrade to read it.")
-    return manifest
 
 
-def _write_manifest(s3: Connection, folder: str, manifest: Record) -> None:
-    body = json.dumps(manifest, indent=1).encode()
+def _write_manifest(s3: Connection, folder: str, manifest: Manifest) -> None:
+    body = manifest.model_dump_json(indent=1).encode()
     s3.client.put_object(Bucket=s3.bucket, Key=join(folder, MANIFEST), Body=body, Metadata={STAMP: "manifest"})
 
 
@@ -80,8 +77,11 @@ def staging(folder: str) -> str:
     return join(parent, INTERNAL, "staging", name)
 
 
-def put(s3: Connection, source: Path, files: dict[str, str], folder: str, about: Record) -> Record:
-    """Make the folder hold these files (name: SHA-256). Changed ones go up beside it first, and are then copied in."""
+def put(s3: Connection, source: Path, files: Digests, folder: str, about: Manifest) -> Transfer:
+    """Make the folder hold these files of `source`. Changed ones go to a staging folder first, and are then copied in.
+
+    `about` says what the folder holds. It is completed with the list of files, and stored as the manifest.
+    """
     listed = s3.objects(folder)
     stamped = stamps(s3, folder, listed)
     for name, stamp in stamped.items():
@@ -90,40 +90,36 @@ def put(s3: Connection, source: Path, files: dict[str, str], folder: str, about:
                 f"{url(s3, folder)}{name} was not written by shrinklab, so nothing was sent. "
                 "Choose another output_path or s3_prefix, or move that object away."
             )
-    about = {"format": FORMAT, "folder": folder, **about}
-    before = read_manifest(s3, folder) or {"files": {}}
+    about, before = about.replace(folder=folder), read_manifest(s3, folder) or Manifest()
 
     def intact(name: str) -> bool:
-        recorded = before["files"].get(name, {})
-        return stamped.get(name) == files[name] and recorded.get("etag") == listed[name]["ETag"]
+        recorded = before.files.get(name)
+        return stamped.get(name) == files[name] and recorded is not None and recorded.etag == listed[name]["ETag"]
 
     changed = [name for name in files if not intact(name)]
     stale = [name for name, stamp in stamped.items() if stamp and name not in files and name != MANIFEST]
     sent = _stage(s3, source, {name: files[name] for name in changed}, staging(folder))
     if changed or stale:
-        _write_manifest(s3, folder, {**before, **about, "complete": False, "arriving": [*changed, *stale]})
+        _write_manifest(s3, folder, about.replace(complete=False, files=before.files, arriving=[*changed, *stale]))
         _copy_in(s3, {name: files[name] for name in changed}, folder)
         s3.delete([join(folder, name) for name in stale])
         listed = s3.objects(folder)
     entries = {
-        name: {"sha256": files[name], "bytes": listed[name]["Size"], "etag": listed[name]["ETag"]} for name in files
+        name: StoredFile(sha256=digest, bytes=listed[name]["Size"], etag=listed[name]["ETag"])
+        for name, digest in files.items()
     }
-    manifest = {**about, "complete": True, "files": entries}
+    manifest = about.replace(complete=True, files=entries)
     if manifest != before:
         _write_manifest(s3, folder, manifest)
     s3.delete([item["Key"] for item in s3.objects(staging(folder)).values()])
     for upload in unfinished_uploads(s3, staging(folder)):
         s3.abort(upload)
-    return {
-        "url": url(s3, folder),
-        "bytes": sum(e["bytes"] for e in entries.values()),
-        "bytes_sent": sent,
-        "removed": stale,
-    }
+    size = sum(entry.bytes for entry in entries.values())
+    return Transfer(url=url(s3, folder), bytes=size, bytes_sent=sent, removed=stale)
 
 
-def _stage(s3: Connection, source: Path, files: dict[str, str], stage: str) -> int:
-    """Objects are staged under their SHA-256, so an interrupted upload keeps the files that it finished."""
+def _stage(s3: Connection, source: Path, files: Digests, stage: str) -> int:
+    """Upload files under their SHA-256, so that an interrupted upload keeps those that it finished."""
     there = s3.objects(stage)
     needed = {digest: source / name for name, digest in files.items() if digest not in there}
     size = sum(path.stat().st_size for path in needed.values())
@@ -138,7 +134,7 @@ def _stage(s3: Connection, source: Path, files: dict[str, str], stage: str) -> i
     return size
 
 
-def _copy_in(s3: Connection, files: dict[str, str], folder: str) -> None:
+def _copy_in(s3: Connection, files: Digests, folder: str) -> None:
     with _transfers(s3) as transfers:
         copies = [
             transfers.copy(
@@ -153,7 +149,7 @@ def _copy_in(s3: Connection, files: dict[str, str], folder: str) -> None:
             copy.result()
 
 
-def unfinished_uploads(s3: Connection, folder: str) -> list[Record]:
+def unfinished_uploads(s3: Connection, folder: str) -> list[JsonObject]:
     # MinIO lists by whole key or not at all, so the prefix is applied here.
     pages = s3.client.get_paginator("list_multipart_uploads").paginate(Bucket=s3.bucket)
     try:
@@ -169,19 +165,19 @@ def unfinished_uploads(s3: Connection, folder: str) -> list[Record]:
         raise
 
 
-def whole(s3: Connection, folder: str) -> Record:
-    """The manifest of a folder whose every file is as it was uploaded."""
+def require_complete(s3: Connection, folder: str) -> Manifest:
+    """Return a folder's manifest, after checking that every file is as it was uploaded."""
     manifest, listed = read_manifest(s3, folder), s3.objects(folder)
-    if not manifest or not manifest["complete"]:
+    if not manifest or not manifest.complete:
         raise LabError(f"{url(s3, folder)} holds no complete upload. Run notebook 05_upload, or `shrinklab upload`.")
-    for name, entry in manifest["files"].items():
-        if listed.get(name, {}).get("ETag") != entry["etag"]:
+    for name, entry in manifest.files.items():
+        if listed.get(name, {}).get("ETag") != entry.etag:
             raise LabError(f"{url(s3, folder)}{name} is missing, or has changed since its upload. Upload it again.")
     return manifest
 
 
 def inside(folder: Path, name: str) -> Path:
-    """A place for a listed file, which must not lie outside the folder."""
+    """Return the local path for a listed file, and refuse a name that points outside the folder."""
     if not (folder / name).resolve().is_relative_to(folder.resolve()):
         raise LabError(f"The stored folder lists '{name}', which points outside it. Remove that entry.")
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -191,10 +187,10 @@ def inside(folder: Path, name: str) -> Path:
 def get(s3: Connection, folder: str, names: list[str], target: Path) -> None:
     """Fetch files, and check them against the manifest if the folder has one. Correct files already there stay."""
     manifest = read_manifest(s3, folder)
-    if manifest and not manifest["complete"]:
+    if manifest and not manifest.complete:
         raise LabError(f"The upload to {url(s3, folder)} did not finish. Upload it again.")
-    expected = {name: entry["sha256"] for name, entry in manifest["files"].items()} if manifest else {}
-    have = checkpoint.digests(target, [path for name in names if (path := inside(target, name)).exists()])
+    expected = manifest.digests if manifest else {}
+    have = digests.of_folder(target, [path for name in names if (path := inside(target, name)).exists()])
     needed = [name for name in names if name not in have or have[name] != expected.get(name)]
     listed = s3.objects(folder)
     for name in set(needed) - set(listed):
@@ -206,7 +202,7 @@ def get(s3: Connection, folder: str, names: list[str], target: Path) -> None:
         ]
         for download in downloads:
             download.result()
-    for name, digest in checkpoint.digests(target, [target / name for name in needed]).items():
+    for name, digest in digests.of_folder(target, [target / name for name in needed]).items():
         if expected.get(name, digest) != digest:
             (target / name).unlink()
             raise LabError(f"{url(s3, folder)}{name} is corrupt: its SHA-256 is not the manifest's. Upload it again.")

@@ -6,15 +6,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from shrinklab.core import programs
-from shrinklab.core.workspace import Workspace, read_json, write_text
+from shrinklab.runtime import programs
+from shrinklab.storage.atomic import read_json, write_text
 from shrinklab.storage.connection import DEFAULT_BUCKET, Connection
+from shrinklab.storage.workspace import Workspace
 
 _open: dict[Path, Connection] = {}
 
 
 @contextmanager
 def connect(workspace: Workspace) -> Iterator[Connection]:
+    """Yield the attached connection, or else run the workspace's MinIO for the length of the block."""
     with ExitStack() as stack:
         connection = Connection.from_variables() or _open.get(workspace.root)
         if connection is None:
@@ -27,7 +29,7 @@ def connect(workspace: Workspace) -> Iterator[Connection]:
 
 @contextmanager
 def connect_to(url: str, workspace: Workspace) -> Iterator[tuple[Connection, str]]:
-    """The connection with the bucket of an s3:// address, and the folder that it names."""
+    """Yield a connection to the bucket of an s3:// address, and the folder that the address names."""
     bucket, _, folder = url.removeprefix("s3://").partition("/")
     with connect(workspace) as connection, (s3 := connection.with_bucket(bucket)).explained():
         yield s3, folder.strip("/")
@@ -35,7 +37,7 @@ def connect_to(url: str, workspace: Workspace) -> Iterator[tuple[Connection, str
 
 @contextmanager
 def serve(folder: Path, port: int = 0, env: Mapping[str, str] = {}) -> Iterator[Connection]:
-    """MinIO on loopback, under keys that are generated once and readable by their owner alone."""
+    """Run MinIO on loopback, with keys that are generated once and readable by their owner alone."""
     if not (folder / "keys.json").exists():
         write_text(folder / "keys.json", json.dumps([secrets.token_hex(10), secrets.token_hex(20)]), mode=0o600)
     access_key, secret_key = read_json(folder / "keys.json")

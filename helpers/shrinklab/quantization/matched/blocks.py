@@ -1,7 +1,7 @@
-"""Walk a Llama-like model a block at a time, with two residual streams: the original's and the quantized model's.
+"""Quantize a model a block at a time, with two residual streams: the original model's and the quantized model's.
 
-A block is two halves of one shape: a norm, some layers that read it, something without weights, and a last layer whose
-output is added to the stream. Only the streams and one block are ever on the device.
+A block is a few sublayers of one shape: a norm, input layers that read it, something without weights, and an output
+layer whose result is added to the stream. Only the streams and one block are ever on the device.
 """
 
 import copy
@@ -13,18 +13,15 @@ import torch
 from compressed_tensors.utils import patch_attr
 from torch import Tensor, nn
 
-from shrinklab.core import progress
-from shrinklab.core.arithmetic import linear, working_dtype
+from shrinklab import compat
+from shrinklab.models import families
 from shrinklab.quantization.matched import solver
 from shrinklab.quantization.matched.sums import Sums
+from shrinklab.runtime import progress
+from shrinklab.runtime.arithmetic import linear, working_dtype
 
 BATCH_TOKENS = 1024
 SMOOTHING_TOKENS = 4096
-# Norm, inner module, its first layers (the last of which feeds the last layer linearly), and its last layer.
-HALVES = (
-    ("input_layernorm", "self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj"),
-    ("post_attention_layernorm", "mlp", ("gate_proj", "up_proj"), "down_proj"),
-)
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,7 @@ class Options:
     smooth: Callable[[Tensor, Tensor, Tensor], Tensor] | None
     sweeps: int = 0
     repair: bool = True
-    first_token_weights: dict[nn.Module, float] = field(default_factory=dict)  # by norm, beside all other tokens
+    sink_weights: dict[nn.Module, float] = field(default_factory=dict)  # by norm: see attention_sinks.py
 
 
 @dataclass
@@ -46,7 +43,7 @@ class Fitted:
 
 @dataclass
 class Batch:
-    """Rows padded on the right, where causal attention keeps the padding from every real token. Padding weighs 0."""
+    """Calibration rows in both streams. Padding has weight 0, and is on the right, where no real token sees it."""
 
     weights: Tensor
     original: Tensor
@@ -55,7 +52,7 @@ class Batch:
 
 
 class _Recorder(nn.Module):
-    """Stands in for a block, to learn the masks and positions that the model would give it."""
+    """A stand-in for a block, which records the masks and positions that the model would give it."""
 
     def forward(self, hidden: Tensor, **arguments: Any) -> Tensor:
         self.arguments = arguments
@@ -63,16 +60,18 @@ class _Recorder(nn.Module):
 
 
 def embed(model: Any, rows: list[Tensor], device: torch.device, weight: float = 1.0) -> list[Batch]:
-    recorders, batches = [_Recorder() for _ in model.model.layers], []
+    """Batch the rows, and start both streams from their embeddings. `weight` is how much each token counts."""
+    family, batches = families.of(model), []
+    decoder, recorders = family.decoder_of(model), [_Recorder() for _ in family.blocks_of(model)]
     rows, dtype = sorted(rows, key=len, reverse=True), working_dtype(device)
-    with patch_attr(model.model, "layers", nn.ModuleList(recorders)), patch_attr(model.model, "norm", nn.Identity()):
+    with patch_attr(decoder, family.blocks, nn.ModuleList(recorders)), patch_attr(decoder, "norm", nn.Identity()):
         while rows:
             count = max(1, BATCH_TOKENS // len(rows[0]))
             group = [row for row in rows[:count] if len(row) >= 0.75 * len(rows[0])]
             rows, ids = rows[len(group) :], nn.utils.rnn.pad_sequence(group, batch_first=True)
             real = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in group])[:, None]
             embedded = model.get_input_embeddings()(ids.to(model.device)).float()
-            hidden = model.model(inputs_embeds=embedded, use_cache=False).last_hidden_state.to(device)
+            hidden = decoder(inputs_embeds=embedded, use_cache=False).last_hidden_state.to(device)
             positions = tuple(part.to(device, dtype) for part in recorders[0].arguments["position_embeddings"])
             arguments = [
                 {"position_embeddings": positions, "attention_mask": r.arguments["attention_mask"]} for r in recorders
@@ -82,55 +81,61 @@ def embed(model: Any, rows: list[Tensor], device: torch.device, weight: float = 
 
 
 def plain_copy(module: nn.Module, device: torch.device, dtype: torch.dtype | None = None, share: bool = False) -> Any:
-    """A copy without llmcompressor's wrappers around `forward`. `share` saves copying weights that are only read."""
+    """Copy a module to the device, without fake quantization. With `share`, weights are copied only if they must be."""
     weights = {
         id(each): nn.Parameter(each.to(device, dtype, copy=not share), requires_grad=False)
         for each in module.parameters()
     }
     duplicate = copy.deepcopy(module, weights).to(device)
-    for part in duplicate.modules():
-        vars(part).pop("forward", None)
+    compat.remove_forward_wrappers(duplicate)
     return duplicate
 
 
 def fit(model: Any, batches: list[Batch], options: Options) -> dict[Any, Fitted]:
-    """Codes and scales for each linear layer of the blocks. Smoothing is written into the model's norms and biases."""
+    """Find codes and scales for each linear layer of the blocks. Smoothing is written into the norms and biases."""
     fitted: dict[Any, Fitted] = {}
-    progress.current().expect(len(model.model.layers), "blocks")
+    family = families.of(model)
+    progress.current().expect(len(family.blocks_of(model)), "blocks")
     if not options.repair:  # one stream is enough
         batches = [replace(batch, original=batch.quantized) for batch in batches]
-    for index, block in enumerate(model.model.layers):
+    for index, block in enumerate(family.blocks_of(model)):
         working = plain_copy(block, batches[0].original.device)
-        for names in HALVES:
-            half = _Half(block, working, names, index, batches, options, fitted)
-            half.fit_first_layers()
-            half.fit_last_layer()
+        for sublayer in family.sublayers:
+            fitter = _SublayerFitter(block, working, sublayer, index, batches, options, fitted)
+            fitter.fit_input_layers()
+            fitter.fit_output_layer()
         progress.current().advance()
     return fitted
 
 
-class _Half:
+class _SublayerFitter:
+    """Quantizes the attention or the MLP of one block, and moves both streams past it.
+
+    `block` is the model's own, which keeps its original weights. `working` is a copy on the device, whose weights are
+    replaced by quantized ones as they are found.
+    """
+
     def __init__(
         self,
         block: Any,
         working: Any,
-        names: tuple[str, str, tuple[str, ...], str],
+        sublayer: families.Sublayer,
         index: int,
         batches: list[Batch],
         options: Options,
         fitted: dict[Any, Fitted],
     ) -> None:
-        norm, inner, self.first, self.last = names
-        self.model_norm, self.model_inner = getattr(block, norm), getattr(block, inner)
+        self.sublayer = sublayer
+        self.model_norm, self.model_inner = getattr(block, sublayer.norm), getattr(block, sublayer.module)
         self.multiplier = getattr(block, "residual_multiplier", 1.0)  # Granite's
         self.index, self.batches, self.options, self.fitted = index, batches, options, fitted
         self.device = batches[0].original.device
         self.dtype = working_dtype(self.device)
-        self.norm = getattr(working, norm).float()
-        self.inner = getattr(working, inner).to(self.dtype)
+        self.norm = getattr(working, sublayer.norm).float()
+        self.inner = getattr(working, sublayer.module).to(self.dtype)
 
     def _run(self, x: Tensor, batch: Batch) -> Tensor:
-        if self.last != "o_proj":
+        if not self.sublayer.is_attention:
             return self.inner(x.to(self.dtype))
         arguments = batch.arguments[self.index]
         mask = None if arguments["attention_mask"] is None else arguments["attention_mask"].to(self.device)
@@ -146,9 +151,9 @@ class _Half:
     def _weights(self, names: tuple[str, ...]) -> Tensor:
         return torch.cat([getattr(self.model_inner, name).weight.to(self.device, torch.float32) for name in names])
 
-    def fit_first_layers(self) -> None:
-        """They read the same input, so they share one Hessian. Their target is what the original's gave."""
-        W = self._weights(self.first)
+    def fit_input_layers(self) -> None:
+        """Fit the layers that read the norm to the original model's outputs. They share one Hessian."""
+        W = self._weights(self.sublayer.inputs)
         sums = self._sums(W.shape[1], W.shape[1])
         for batch in self.batches:
             x, gap = self._normed(batch.quantized), None
@@ -159,22 +164,22 @@ class _Half:
         s = torch.ones_like(W[0])
         if self.options.smooth:
             X = torch.cat(sums.sample)
-            if weight := self.options.first_token_weights.get(self.model_norm):
+            if weight := self.options.sink_weights.get(self.model_norm):
                 firsts = self._normed(torch.cat([batch.quantized[:, 0] for batch in self.batches]))
                 X = torch.cat([X, firsts * (weight * len(X) / len(firsts)) ** 0.5])
             wanted = self.options.smooth(X, W, torch.arange(len(s), device=self.device))
             s = self._divide(self.model_norm.weight.data, wanted)
         H = sums.hessian()
         if self.options.repair:
-            # Repairing the identity, and then applying W, gives the same for less: these layers have many rows.
+            # These layers have many rows, so it is cheaper to repair the identity matrix and then apply W.
             W = linear(W, solver.retarget(torch.eye(len(H), device=self.device), H, sums.G, self.options.dampening).T)
-        self._solve(self.first, W, H, s)
+        self._solve(self.sublayer.inputs, W, H, s)
 
-    def fit_last_layer(self) -> None:
-        """Its target is whatever would make the two streams equal again."""
-        layer, W = getattr(self.inner, self.last), self._weights((self.last,))
+    def fit_output_layer(self) -> None:
+        """Fit the output layer to whatever output would make the two streams equal again."""
+        layer, W = getattr(self.inner, self.sublayer.output), self._weights((self.sublayer.output,))
         sums, inputs = self._sums(W.shape[1], W.shape[0]), []
-        with patch_attr(self.inner, self.last, nn.Identity()):
+        with patch_attr(self.inner, self.sublayer.output, nn.Identity()):
             for batch in self.batches:
                 inputs.append(x := self._run(self._normed(batch.quantized), batch))
                 target = (batch.original - batch.quantized).div_(self.multiplier) if self.options.repair else None
@@ -182,9 +187,9 @@ class _Half:
                 sums.add(x, target, batch.weights / (batch.original.norm(dim=-1) + 1e-6))
         s = torch.ones_like(W[0])
         if self.options.smooth:
-            feeder = getattr(self.model_inner, self.first[-1])
+            feeder = getattr(self.model_inner, self.sublayer.inputs[-1])
             source = torch.arange(feeder.out_features, device=self.device)
-            if self.last == "o_proj":
+            if self.sublayer.is_attention:  # each value head feeds several query heads
                 source = (
                     source.view(-1, self.inner.head_dim).repeat_interleave(self.inner.num_key_value_groups, 0).flatten()
                 )
@@ -196,7 +201,7 @@ class _Half:
         H = sums.hessian()
         if self.options.repair:
             W = solver.retarget(W, H, sums.G - linear(W, H), self.options.dampening)
-        self._solve((self.last,), W, H, s)
+        self._solve((self.sublayer.output,), W, H, s)
         for batch, x in zip(self.batches, inputs, strict=True):
             batch.quantized.add_(layer(x), alpha=self.multiplier)
 
@@ -208,7 +213,7 @@ class _Half:
         return torch.where(before == 0, s, before / after)
 
     def _solve(self, names: tuple[str, ...], W: Tensor, H: Tensor, s: Tensor) -> None:
-        """The working block's inputs are not smoothed, so its weights are not either."""
+        """Quantize W with smoothing factors s. The working block gets the result with the smoothing taken out."""
         options, W, H = self.options, W.mul_(s), H.div_(s).div_(s[:, None])
         codes, scales = solver.quantize(W, H, options.grid, options.dampening, options.search, options.sweeps)
         sizes = [getattr(self.inner, name).out_features for name in names]

@@ -13,15 +13,19 @@ from llmcompressor.modifiers import Modifier, ModifierFactory
 from llmcompressor.modifiers.quantization import QuantizationMixin
 from llmcompressor.pipelines import CalibrationPipeline
 
-from shrinklab.core import models
-from shrinklab.core.errors import LabError
-from shrinklab.quantization.matched import blocks, first_tokens, smoothing, solver, writing
-from shrinklab.quantization.plan import LLAMA_LIKE, MATCHED_DAMPENING
+from shrinklab.errors import LabError
+from shrinklab.models import families
+from shrinklab.quantization.matched import attention_sinks, blocks, smoothing, solver, synthetic_text
+from shrinklab.quantization.plan import MATCHED_DAMPENING
+from shrinklab.runtime import device
+
+WEIGHT_FORMATS = (("int", 4, "group"), ("int", 8, "channel"), ("float", 8, "channel"))  # those that the solver has
 
 
 class MatchedModifier(Modifier, QuantizationMixin):
-    """Call as `oneshot(model=model, dataset=dataset, recipe=[MatchedModifier(...)], pipeline="matched")`.
+    """GPTQ that fits each layer to the original model's outputs, so that errors do not add up from layer to layer.
 
+    Call it as `oneshot(model=model, dataset=dataset, recipe=[MatchedModifier(...)], pipeline="matched")`.
     It takes GPTQModifier's `scheme`, `config_groups` and `ignore`. For int8 it smooths too: by solving for the least
     noise, or by SmoothQuant's rule if `smoothing_strength` is given.
     """
@@ -35,26 +39,35 @@ class MatchedModifier(Modifier, QuantizationMixin):
         model = state.model
         if kwargs.get("pipeline") != "matched" or state.data.calib is None:
             raise LabError('MatchedModifier needs oneshot(..., dataset=..., pipeline="matched").')
-        if model.config.model_type not in LLAMA_LIKE:
-            raise LabError(f"MatchedModifier knows the layouts {', '.join(LLAMA_LIKE)}. Use GPTQModifier for this one.")
+        if model.config.model_type not in families.FAMILIES:
+            raise LabError(f"MatchedModifier needs a {families.listed()} model. Use GPTQModifier for this one.")
         self.initialize_quantization(model)
-        chosen = {module for module in model.modules() if hasattr(module, "quantization_scheme")}
+        self._require_supported_scheme()
+        in_blocks = set(families.of(model).blocks_of(model).modules())
+        for name, module in model.named_modules():
+            wanted, chosen = (
+                module in in_blocks and isinstance(module, torch.nn.Linear),
+                hasattr(module, "quantization_scheme"),
+            )
+            if chosen and not wanted:
+                raise LabError(f"This recipe quantizes {name}. Add it to `ignore`.")
+            if wanted and not chosen:
+                raise LabError(f"This recipe leaves out {name}, which MatchedModifier cannot do. Use GPTQModifier.")
+        return True
+
+    def _require_supported_scheme(self) -> None:
         scheme, *others = self.resolved_config.config_groups.values()
-        static = scheme.input_activations and scheme.input_activations.dynamic is not True
-        kind = (scheme.weights.type, scheme.weights.num_bits, scheme.weights.strategy)
-        known = (
-            kind in (("int", 4, "group"), ("int", 8, "channel"), ("float", 8, "channel")) and scheme.weights.symmetric
-        )
+        weights, static = scheme.weights, scheme.input_activations and scheme.input_activations.dynamic is not True
         if (
             others
             or static
-            or not known
-            or chosen != {m for m in model.model.layers.modules() if isinstance(m, torch.nn.Linear)}
+            or not weights.symmetric
+            or (weights.type, weights.num_bits, weights.strategy) not in WEIGHT_FORMATS
         ):
             raise LabError(
-                "MatchedModifier gives W4A16, W8A8 or FP8_DYNAMIC to all Linear layers but lm_head, which you ignore."
+                "MatchedModifier takes one symmetric scheme with no static activation scales, such as W4A16, W8A8 or "
+                "FP8_DYNAMIC. Use GPTQModifier for this one."
             )
-        return True
 
     def _options(self, dtype: torch.dtype) -> blocks.Options:
         (scheme,) = self.resolved_config.config_groups.values()
@@ -71,13 +84,14 @@ class MatchedModifier(Modifier, QuantizationMixin):
 
     @torch.no_grad()
     def fit(self, model: Any, rows: list[torch.Tensor]) -> None:
-        options, device = self._options(model.dtype), models.device()
+        """Quantize the model in place, with these rows of tokens as calibration data."""
+        options, where = self._options(model.dtype), device.current()
         model.eval()
         if options.smooth is smoothing.solve:
-            options = replace(options, first_token_weights=first_tokens.weights(model, rows, device))
-        written = writing.write_rows(model, rows, device, self.effort) if options.repair else []
-        weight = writing.SHARE * sum(map(len, rows)) / max(1, sum(map(len, written)))
-        batches = blocks.embed(model, rows, device) + blocks.embed(model, written, device, min(1, weight))
+            options = replace(options, sink_weights=attention_sinks.weights(model, rows, where))
+        synthetic = synthetic_text.generate(model, rows, where, self.effort) if options.repair else []
+        weight = synthetic_text.MAX_WEIGHT * sum(map(len, rows)) / max(1, sum(map(len, synthetic)))
+        batches = blocks.embed(model, rows, where) + blocks.embed(model, synthetic, where, min(1, weight))
         try:
             fitted = blocks.fit(model, batches, options)
         except torch.linalg.LinAlgError as error:
@@ -92,13 +106,13 @@ class MatchedModifier(Modifier, QuantizationMixin):
             layer.weight_scale.data = own.scales.to(layer.weight.device)
             compress_module(layer)
             layer.weight_scale.data = layer.weight_scale.data.to(options.grid.scale_dtype)
-            models.release_memory()
+            device.trim_host_memory()
         model.apply(enable_quantization)
 
 
 @CalibrationPipeline.register("matched")
 class MatchedPipeline(CalibrationPipeline):
-    """The stock pipelines carry one stream of activations through the model, and this method needs two."""
+    """Hands the rows to MatchedModifier, which needs two streams of activations. Stock pipelines carry one."""
 
     @staticmethod
     def __call__(model: Any, dataloader: Iterable[dict[str, torch.Tensor]], dataset_args: Any) -> None:

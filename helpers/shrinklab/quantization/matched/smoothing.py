@@ -24,18 +24,18 @@ class _Rows:
         self._powers = squares.div_(self._largest[:, None]).clamp_(min=1e-6).square_().square_()
 
     def shares(self, factors: Tensor) -> tuple[Tensor, Tensor]:
-        """Each column's part in the sum of the rows' peaks, and in the sum of everything."""
+        """Return each column's share in the sum of the rows' peaks, and in the sum of everything."""
         sums = self._powers @ factors**4
         return (self._largest / sums**0.75) @ self._powers * factors**4, self._sizes * factors
 
 
 def _by_source(values: Tensor, source: Tensor) -> Tensor:
-    """A row for each source channel. Unlike a scatter, this sums in the same order every time on a GPU."""
+    """Group values into a row for each source channel. Unlike a scatter, this sums in a fixed order on a GPU."""
     return values[source.argsort(stable=True)].view(int(source.max()) + 1, -1)
 
 
 def solve(X: Tensor, W: Tensor, source: Tensor) -> Tensor:
-    """One scale for each channel of the layer before. Input j comes from channel source[j], which heads may share."""
+    """Find a factor for each channel of the layer before. Input j comes from channel source[j]; heads may share one."""
     inputs, weights, s = _Rows(X), _Rows(W), X.new_ones(int(source.max()) + 1)
     for _ in range(ROUNDS):
         (x_peak, x_size), (w_peak, w_size) = inputs.shares(s[source] ** -2), weights.shares(s[source] ** 2)
@@ -48,7 +48,7 @@ def solve(X: Tensor, W: Tensor, source: Tensor) -> Tensor:
 
 
 def smoothquant(X: Tensor, W: Tensor, source: Tensor, strength: float) -> Tensor:
-    """SmoothQuant's own rule (Xiao et al., 2023), for when a strength is given."""
+    """Find the factors by SmoothQuant's own rule (Xiao et al., 2023), for when a strength is given."""
     x, w = (_by_source(m.abs().amax(0), source).amax(1) for m in (X, W))
     return _bounded((x + 1e-12) ** strength / (w + 1e-12) ** (1 - strength))
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shrinklab.core.arithmetic import linear
+from shrinklab.runtime.arithmetic import linear
 
 STEP = 0.6  # the share of the repair that is made: all of it would fit the calibration text too closely
 RIDGE = 3.0  # the repair's damping, as a multiple of the rounding's
@@ -38,14 +38,17 @@ class Grid:
         return x.round_().clamp_(-(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1)
 
     def covering_scales(self, groups: Tensor) -> Tensor:
-        """int4 has one more level below zero than above. A signed scale gives it to the group's largest weight."""
+        """Return the scales at which each group's largest weight just fits.
+
+        int4 has one more level below zero than above. A signed scale gives that level to the largest weight.
+        """
         low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
         if self.bits == 8:
             return torch.maximum(high, -low) / (448 if self.floating else 127)
         return torch.where(high > -low, high, low) / -(2 ** (self.bits - 1))
 
     def storable(self, scales: Tensor) -> Tensor:
-        """Scales as the checkpoint will hold them, so that the codes are chosen for the real values."""
+        """Round scales as the checkpoint will hold them, so that the codes are chosen for the real values."""
         stored = scales.to(self.scale_dtype).float()
         return torch.where(stored.abs() < 1e-30, 2.0**-24, stored)
 
@@ -55,17 +58,17 @@ def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
 
 
 def damped(H: Tensor, fraction: float) -> Tensor:
-    """Trust the calibration text a little less. This also makes a singular H invertible."""
+    """Add a fraction of H's mean diagonal to its diagonal, which curbs overfitting and makes H invertible."""
     return H.diagonal_scatter(H.diagonal() + fraction * H.diagonal().mean() + 1e-20)
 
 
 def retarget(W: Tensor, H: Tensor, C: Tensor, dampening: float) -> Tensor:
-    """Ridge regression of the output's error on the inputs."""
+    """Move W towards the target, by ridge regression of the output's error on the inputs."""
     return W + STEP * torch.cholesky_solve(C.T, torch.linalg.cholesky(damped(H, RIDGE * dampening))).T
 
 
 def ordered_factor(H: Tensor) -> tuple[Tensor, Tensor]:
-    """An order for the columns, and the upper triangular R with H = R Rᵀ in that order.
+    """Choose an order for the columns, and return it with the upper triangular R with H = R Rᵀ in that order.
 
     Last come the columns whose error costs least, given those after them, since nothing is left to absorb theirs.
     This is Cholesky's method, run from the end, which at each step takes the columns that have least variance left.
@@ -84,7 +87,7 @@ def ordered_factor(H: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def choose_scales(W: Tensor, cost: Tensor, grid: Grid, clips: tuple[float, ...]) -> Tensor:
-    """For each group, the scale with the least rounding error, where an error in column j costs cost[j]."""
+    """For each group, choose the scale with the least rounding error, where an error in column j costs cost[j]."""
     groups = W.view(len(W), -1, grid.group_size or W.shape[1])
     candidates = grid.storable(grid.covering_scales(groups) * W.new_tensor(clips))
     if len(clips) == 1:
@@ -105,7 +108,7 @@ def gptq(W: Tensor, R: Tensor, scales: Tensor, grid: Grid) -> Tensor:
     codes, errors = W.clone(), torch.empty_like(W)
     for start in range(0, len(W), BLOCK):
         # Pass on the errors of the last 1, 2, 4... blocks to as many that follow. Most of the work is then in a few
-        # large products, and every block has heard from all before it.
+        # large products, and every block gets the errors of all before it.
         reach = BLOCK * (start // BLOCK & -(start // BLOCK))
         before, after, block = slice(start - reach, start), slice(start, start + reach), slice(start, start + BLOCK)
         codes[after] += linear((R[before, after] / R.diagonal()[after]).T, errors[before].T)
@@ -150,7 +153,7 @@ def refit_scales(W: Tensor, H: Tensor, codes: Tensor, scales: Tensor, grid: Grid
 def quantize(
     W: Tensor, H: Tensor, grid: Grid, dampening: float, search: str = "imatrix_mse", sweeps: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """Codes and scales for W. A row on which plain rounding does better keeps that."""
+    """Find codes and scales for W. A row on which plain rounding does better keeps that."""
     H = damped(H, dampening)
     order, R = ordered_factor(H)
     restore = order.argsort()

@@ -1,0 +1,16 @@
+"""The inputs of a search's trials, for `tune` and for a Katib trial's pod."""
+
+from shrinklab.api.download import download
+from shrinklab.config.settings import Settings
+from shrinklab.data.reader import DataReader
+from shrinklab.storage.workspace import Workspace
+from shrinklab.workflows.trial import TrialRunner
+
+
+def trial_runner(settings: Settings, workspace: Workspace) -> TrialRunner:
+    """Fetch the model and both texts, once for all trials."""
+    reader = DataReader(settings.data, workspace)
+    heldout = reader.heldout(settings.evaluation, settings.calibration.calibration_data)
+    return TrialRunner(
+        download(settings), settings.recipe, reader.calibration(settings.calibration), heldout, workspace
+    )

@@ -1,1 +1,0 @@
-"""What every stage stands on: settings, the workspace, text, checkpoints and child processes."""

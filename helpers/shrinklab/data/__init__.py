@@ -1,0 +1,1 @@
+"""Text for calibration, evaluation and load tests: finding it, reading it and tokenizing it."""

@@ -1,0 +1,77 @@
+"""Finding text wherever a setting says that it is: bundled, on disk, in S3, in the prefetch cache or on the Hub."""
+
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+
+from shrinklab.config.job import BUNDLED_TEXT, CalibrationConfig, DataConfig, EvaluationConfig
+from shrinklab.data import texts
+from shrinklab.data.tokens import CalibrationText, HeldoutText
+from shrinklab.errors import LabError
+from shrinklab.runtime.digests import fingerprint
+from shrinklab.runtime.kit import BUNDLED
+from shrinklab.storage import folders, minio
+from shrinklab.storage.prefetch_cache import PrefetchCache
+from shrinklab.storage.workspace import Workspace
+
+
+class DataReader:
+    """Reads rows of text. Whatever is in S3 or in the prefetch cache is first copied into the workspace, once."""
+
+    def __init__(self, config: DataConfig, workspace: Workspace) -> None:
+        self._config, self._workspace = config, workspace
+
+    @cached_property
+    def data_dir(self) -> str:
+        """The local folder of data sets: the one that was set, or else the prefetch cache's. Blank if there is none."""
+        cache = PrefetchCache(self._config.prefetched, self._workspace)
+        if not self._config.data_dir and (manifest := cache.manifest("data")):
+            return self._copy_once(manifest.digests, lambda copy: cache.get("data", manifest, copy))
+        return self._local(self._config.data_dir)
+
+    def rows(self, source: str, split: str, enough: int = texts.MAX_ROWS) -> list[texts.Row]:
+        return texts.read_rows(self._local(source), split, self.data_dir, enough)
+
+    def calibration(self, config: CalibrationConfig, enough: int = texts.MAX_ROWS) -> CalibrationText:
+        rows = self._own_or_bundled(config.calibration_data, config.calibration_split, "calibration.jsonl", enough)
+        return CalibrationText(config, rows)
+
+    def heldout(self, config: EvaluationConfig, calibration_data: str, enough: int = texts.MAX_ROWS) -> HeldoutText:
+        if config.heldout_data == calibration_data != BUNDLED_TEXT:
+            raise LabError("heldout_data is the calibration data, which would flatter the model. Give other text.")
+        rows = self._own_or_bundled(config.heldout_data, "test", "heldout.jsonl", enough)
+        return HeldoutText(config.heldout_data, config.num_heldout_samples, rows)
+
+    def prompts(self, source: str) -> list[texts.Row]:
+        """Read a load test's prompts. The bundled ones are all the bundled text, and the quiz's questions."""
+        if source != BUNDLED_TEXT:
+            return self.rows(source, "train")
+        rows = [row for name in ("calibration", "heldout") for row in texts.read_rows(f"{BUNDLED / name}.jsonl", "")]
+        return rows + [{"text": row["question"]} for row in texts.read_table(BUNDLED / "quiz.jsonl")]
+
+    def _own_or_bundled(self, source: str, split: str, bundled_file: str, enough: int) -> list[texts.Row]:
+        if source == BUNDLED_TEXT:
+            return texts.read_rows(str(BUNDLED / bundled_file), split, enough=enough)
+        return self.rows(source, split, enough)
+
+    def _local(self, location: str) -> str:
+        """Return the path of a copy of an s3:// file or folder, and any other location as it is."""
+        if not location.startswith("s3://"):
+            return location
+        with minio.connect_to(location, self._workspace) as (s3, folder):
+            listed, file = s3.objects(folder), ""
+            if not listed:
+                folder, _, file = folder.rpartition("/")
+                listed = {name: item for name, item in s3.objects(folder).items() if name == file}
+            if not listed:
+                raise LabError(f"There is nothing at {location}. Correct the address, or upload the data first.")
+            identity = (location, {name: item["ETag"] for name, item in listed.items()})
+            return str(Path(self._copy_once(identity, lambda copy: folders.get(s3, folder, list(listed), copy)), file))
+
+    def _copy_once(self, identity: object, fetch: Callable[[Path], None]) -> str:
+        copy = self._workspace.folder("cache", fingerprint(identity))
+        with self._workspace.lock(f".data-{copy.name}", wait=True):
+            if not (copy / ".whole").exists():
+                fetch(copy)
+                (copy / ".whole").touch()
+        return str(copy)

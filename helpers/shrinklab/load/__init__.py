@@ -1,1 +1,0 @@
-"""Load tests: the prompts, the Locust master that sends them, and the figures derived from its records."""

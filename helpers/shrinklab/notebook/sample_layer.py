@@ -1,0 +1,93 @@
+"""Examples for lesson 02: one real layer with its real inputs, and a few real blocks."""
+
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shrinklab import compat
+from shrinklab.api.download import download
+from shrinklab.config.settings import Settings
+from shrinklab.data.reader import DataReader
+from shrinklab.errors import LabError
+from shrinklab.models import families, loading, shortening
+from shrinklab.models.download import describe_folder
+from shrinklab.quantization.job import quantize
+from shrinklab.runtime import arithmetic, device
+from shrinklab.runtime.progress import without_summaries
+from shrinklab.storage.workspace import Workspace
+
+BLOCKS = 8
+ROWS = 256
+
+
+class SampleLayer:
+    """The first rows `W` of one `q_proj`, and its inputs on `calibration`, `heldout` and `random` tokens."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.base, self.workspace = download(settings), Workspace(settings.workspace)
+        if self.base.model_type not in families.FAMILIES:
+            raise LabError(f"This lesson looks inside a block, and needs a {families.listed()} model.")
+        self._family, folder = (
+            families.FAMILIES[self.base.model_type],
+            shortening.first_blocks(self.base, BLOCKS, self.workspace),
+        )
+        small = settings.replace(quantization_type="int4", num_calibration_samples=32, max_seq_length=512)
+        self._recipe, reader = small.recipe, DataReader(settings.data, self.workspace)
+        self._scratch = Workspace(settings.workspace / "cache" / "lesson")
+        with self.workspace.step("Recording a layer's inputs"), torch.no_grad(), arithmetic.fast_linears():
+            self._model, tokenizer = loading.load_model(folder, torch.float32), loading.load_tokenizer(folder)
+            self._shortened = without_summaries(describe_folder)(folder, self._scratch)
+            self._text = reader.calibration(small.calibration)
+            heldout = reader.heldout(small.evaluation, small.calibration.calibration_data)
+            rows = self._text.tokenize(tokenizer, self._model.config)
+            self._heldout_rows = heldout.tokenize(tokenizer, self._model.config)[:8]
+            generator = torch.Generator().manual_seed(0)
+            noise = [torch.randint(len(tokenizer), (len(row),), generator=generator).tolist() for row in rows]
+            blocks, attention = self._family.blocks_of(self._model), self._family.sublayers[0]
+            layer = blocks[len(blocks) // 2].get_submodule(f"{attention.module}.{attention.inputs[0]}")
+            self.W = layer.weight[:ROWS].clone()
+            self.calibration, self.heldout, self.random = (
+                self._inputs(layer, each) for each in (rows, self._heldout_rows, noise)
+            )
+            self._original = self._streams(self._model)
+
+    def _inputs(self, layer: Any, rows: list[list[int]]) -> Tensor:
+        seen = []
+        with layer.register_forward_pre_hook(lambda _, args: seen.append(args[0][0, 1:])):
+            for row in rows:
+                self._family.decoder_of(self._model)(torch.tensor([row]), use_cache=False)
+        return torch.cat(seen)
+
+    def library_gptq(self, H: Tensor, scales: Tensor, dampening: float) -> Tensor:
+        """Run llmcompressor's GPTQ on `W`, with one 4-bit scale a row and the columns in their own order."""
+        with self.workspace.quiet():
+            return compat.gptq_on_one_layer(self.W, H, scales, dampening)
+
+    def drift(self, method: str) -> list[float]:
+        """Quantize to int4, and return the median held-out token's relative error in the stream after each block."""
+        with self.workspace.step(f"Quantizing {BLOCKS} blocks by {method}"):
+            recipe = self._recipe.replace(method=method)
+            checkpoint = without_summaries(quantize)(self._shortened, recipe, self._text, method, self._scratch)
+            with torch.no_grad(), arithmetic.fast_linears():
+                gap = self._streams(loading.load_model(checkpoint.path, torch.float32)) - self._original
+        return (gap.norm(dim=-1) / self._original.norm(dim=-1)).median(1).values.tolist()
+
+    def _streams(self, model: Any) -> Tensor:
+        outputs = (
+            self._family.decoder_of(model)(torch.tensor([row]), output_hidden_states=True).hidden_states
+            for row in self._heldout_rows
+        )
+        return torch.cat([torch.cat(states[1:-1]) for states in outputs], 1)  # the last has been through the final norm
+
+
+def memory_bandwidth() -> float:
+    """Measure the bytes a second that this machine reads in a matrix-vector product too large for its caches."""
+    matrix = torch.ones(8192, 8192, device=device.current())
+    times = []
+    for _ in range(5):
+        started = time.perf_counter()
+        (matrix @ matrix[0]).sum().item()
+        times.append(time.perf_counter() - started)
+    return matrix.nbytes / min(times)

@@ -1,0 +1,1 @@
+"""The cluster: the Kubernetes API, pod placement, KServe, Katib, Locust pods and the Kubeflow pipeline."""

@@ -1,7 +1,0 @@
-from shrinklab.core.devices import require_devices
-
-
-def run(resource: str, count: int) -> str:
-    found = "; ".join(require_devices(resource, count)) if count else "CPU only, as asked"
-    print(found)
-    return found

@@ -1,0 +1,135 @@
+"""Base models, recipes and quantized checkpoints."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import field_validator
+
+from shrinklab.records import Digests, Record, StageResult, Versioned
+from shrinklab.runtime.digests import fingerprint
+
+
+class ModelIdentity(Record):
+    model_id: str
+    revision: str | None  # the Hub's commit, or a fingerprint of the objects in S3
+    digest: str  # of the files' content
+    architecture: str
+
+
+class SourceModel(Versioned, ModelIdentity):
+    """The result of `download`: a base model on disk."""
+
+    path: Path
+    model_type: str | None
+    parameters: int
+    dtype: str
+    bytes: int
+    bytes_by_part: dict[str, int]
+    group_sizes: list[int]  # those that divide every layer, largest first
+    predicted_bytes: dict[str, int]  # by quantization type
+    signature: str  # of the files' sizes and times, to notice a change without hashing them
+
+    @property
+    def identity(self) -> ModelIdentity:
+        return ModelIdentity.model_validate(self.model_dump())
+
+
+class Plan(Record):
+    """The recipe settings, with every `auto` worked out. None means no effect on this type and method."""
+
+    quantization_type: str
+    method: str
+    effort: str | None
+    group_size: int | None
+    dampening_frac: float | None
+    observer: str | None
+    smoothing_strength: float | None
+    note: str = ""  # why the method is not the one that was asked for
+
+    @property
+    def needs_text(self) -> bool:
+        return self.method != "rtn" or bool(self.smoothing_strength) or self.observer == "imatrix_mse"
+
+
+class NumberFormat(Record):
+    type: str
+    num_bits: int
+    strategy: str | None = None  # what shares a scale: a channel, a group, a token...
+    group_size: int | None = None
+    symmetric: bool = True
+    dynamic: bool | str = False  # scales are worked out while serving
+    observer: str | None = None
+
+
+class LayerGroup(Record):
+    """Layers that are quantized alike."""
+
+    quantization_type: str | None  # None if no row of the table of schemes matches
+    targets: list[str]
+    weights: NumberFormat | None
+    input_activations: NumberFormat | None
+
+
+class Contents(Record):
+    """What a checkpoint's own config.json and recipe.yaml say, whichever recipe made it."""
+
+    groups: list[LayerGroup]
+    ignore: list[str]
+    kv_cache: NumberFormat | None
+    modifiers: list[str]
+
+
+class Calibration(Record):
+    calibration_data: str
+    calibration_split: str
+    num_calibration_samples: int
+    max_seq_length: int
+    seed: int
+    rows: int
+    tokens: int
+    digest: str | None = None  # of the token rows; format 1 has none
+
+
+class Origin(Versioned):
+    """How a checkpoint was made."""
+
+    base: ModelIdentity
+    plan: Plan
+    contents: Contents | None = None  # format 1 has none
+    calibration: Calibration | None
+    versions: dict[str, str]  # of the libraries that wrote it
+
+    @field_validator("calibration", mode="before")
+    @classmethod
+    def _from_format_1(cls, calibration: Any) -> Any:
+        return calibration or None  # format 1 has {} for none
+
+
+class Provenance(Origin):
+    """The shrinklab.json in a checkpoint's folder. It has no date, so that the same inputs give the same files."""
+
+    files: list[str]  # all that the kit wrote there
+
+
+class Checkpoint(Origin):
+    """A quantized model on disk."""
+
+    output_path: str
+    path: Path
+    bytes: int
+    files: Digests
+
+    @property
+    def digest(self) -> str:
+        return fingerprint(self.files)
+
+
+class Quantization(Checkpoint, StageResult):
+    """The result of `quantize`: a checkpoint, and the run that made it."""
+
+    stage = "quantize"
+    predicted_bytes: int
+    base_bytes: int
+    seconds: float
+    inputs: str  # a fingerprint of the model, plan, text and libraries, by which finished work is reused
+    device: str | None = None

@@ -1,1 +1,0 @@
-"""Searching for a recipe: one definition, run by Optuna or by Katib."""
