@@ -13,7 +13,7 @@ from shrinklab.config.job import BUNDLED_TASK
 from shrinklab.config.settings import Settings
 from shrinklab.data import texts
 from shrinklab.data.reader import DataReader
-from shrinklab.evaluation import tasks
+from shrinklab.evaluation import task_results, tasks
 from shrinklab.evaluation.cached_model import CachedModel
 from shrinklab.models import loading
 from shrinklab.records import JsonObject
@@ -105,7 +105,10 @@ def run(options: Namespace) -> list[JsonObject]:
 
     def accuracy(model: CachedModel) -> JsonObject:
         with model:
-            return {name: result.metrics["acc"].by_task[name] for name, result in model.results(loaded).items()}
+            return {
+                name: result.metrics["acc"].by_task[name]
+                for name, result in task_results.results(model, loaded).items()
+            }
 
     original = CachedModel("base", base.path, base.digest, tokenizer, workspace)
     references = {name: original.reference(each) for name, each in heldout.items()}

@@ -47,7 +47,7 @@ def test_keywords_beat_a_settings_object_and_variables_apply_without_one(setting
 
 @pytest.mark.slow
 def test_each_function_works_twice_in_one_process(settings, s3, tmp_path):
-    """`deploy` and `undeploy` need a cluster, and are called twice in test_serving.py."""
+    """`deploy` and `undeploy` need a cluster, and are called twice in test_deploy.py."""
     port = programs.free_port()
     brief = {"users": 1, "rates": "none", "load_seconds": 0.5, "warmup_seconds": 0, "output_tokens": 2}
     for scheme in ("int8", "int4"):

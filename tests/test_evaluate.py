@@ -13,7 +13,7 @@ from test_quantize import divergence
 
 from shrinklab import download, evaluate, quantize
 from shrinklab.errors import LabError, VerdictFailed
-from shrinklab.evaluation import integers, scorer, tasks, verdict
+from shrinklab.evaluation import integers, scorer, tasks, verdict, with_vllm
 from shrinklab.models import loading
 from shrinklab.records.evaluation import Evaluation, TaskResult
 from shrinklab.report import page, plots
@@ -126,7 +126,8 @@ def test_integer_products_give_what_transformers_does(settings, tiny, layout):
 def test_vllm_gets_arguments_that_lm_eval_takes(tmp_path):
     source = (Path(inspect.getfile(HFLM)).parent / "vllm_causallms.py").read_text()
     assert all(
-        f"{name}:" in source or name == "gpu_memory_utilization" for name in scorer.vllm_arguments(tmp_path, tmp_path)
+        f"{name}:" in source or name == "gpu_memory_utilization"
+        for name in with_vllm.vllm_arguments(tmp_path, tmp_path)
     )
 
 

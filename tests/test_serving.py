@@ -3,8 +3,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
-import time
 
 import gguf
 import kit
@@ -12,19 +10,14 @@ import numpy as np
 import openai
 import psutil
 import pytest
-import schemas
-import servers
 import torch
 from compressed_tensors.quantization import disable_quantization
 
-from shrinklab import deploy, export, quantize, serve, undeploy, upload
-from shrinklab.api.deploy import stored_folder
+from shrinklab import export, quantize, serve
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError
 from shrinklab.models import loading
-from shrinklab.openshift import kserve, locust_pods
 from shrinklab.runtime import programs
-from shrinklab.storage import folders
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -34,7 +27,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 16,
 }
-READY = {"conditions": [{"type": "Ready", "status": "True"}], "address": {"url": "https://tiny.example.svc:8443"}}
 
 
 @pytest.mark.parametrize("scheme", ["int4", "int8"])
@@ -117,86 +109,3 @@ def test_vllm_is_used_when_it_is_there(evaluated, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     with pytest.raises(LabError, match="serve .*/tiny-int8 --served-model-name tiny-int8 .*--host 127.0.0.1"):
         serve(evaluated.replace(port=0))
-
-
-def test_manifests_pass_a_strict_field_check():
-    settings = Settings.of(profile="workshop", spot="prefer", node_selector="a=b", max_replicas=3)
-    manifests = kserve.manifests("m", "team/m", "secret", settings.serving, settings.placement)
-    for manifest in (
-        *manifests,
-        *kserve.custom_manifests("qa", "image", settings.serving, int8=True),
-        *locust_pods.manifests(2),
-    ):
-        schemas.check_manifest(manifest)
-    predictor = manifests[-1]["spec"]["predictor"]
-    assert predictor["model"]["storage"] == {"key": "secret", "path": "team/m/"} and predictor["maxReplicas"] == 3
-    assert predictor["model"]["resources"]["limits"]["nvidia.com/gpu"] == "1" and "affinity" in predictor
-    predictor["maxReplica"] = 1
-    with pytest.raises(AssertionError, match="no field maxReplica"):
-        schemas.check_manifest(manifests[-1])
-
-
-@pytest.fixture
-def deployable(evaluated, s3, cluster, monkeypatch):
-    monkeypatch.setattr(kserve, "POLL_SECONDS", 0.05)
-    servers.plant(cluster, "Secret", "minio-models", stringData=s3.variables())
-    return evaluated.replace(namespace=cluster.namespace, accelerator_count=1)
-
-
-def test_create_wait_shift_and_delete(deployable, cluster, s3):
-    settings = deployable.replace(deployment_mode="Serverless")
-    upload(settings)
-    servers.plant(cluster, "Namespace", "redhat-ods-applications")
-    template = [kserve.runtime("theirs", "example.com/their-vllm")]
-    servers.plant(cluster.within("redhat-ods-applications"), "Template", "vllm-cuda-runtime-template", objects=template)
-
-    def controller():
-        while not cluster.get("inferenceservices", "tiny-int8"):
-            time.sleep(0.02)
-        servers.set_status(cluster, "inferenceservices", "tiny-int8", READY)
-        servers.send(
-            cluster,
-            "PATCH",
-            f"/api/v1/namespaces/{cluster.namespace}/secrets/tiny-int8-token",
-            {"stringData": {"token": "t0ken"}},
-        )
-
-    threading.Thread(target=controller, daemon=True).start()
-    server = deploy(settings, timeout=60)
-    assert (server.url, server.token) == (READY["address"]["url"], "t0ken") and "t0ken" not in repr(server)
-    assert deploy(settings, timeout=60).url == server.url
-    assert cluster.get("servingruntimes", "tiny-int8")["spec"]["containers"][0]["image"] == "example.com/their-vllm"
-    predictor = kserve.shift_traffic(cluster, "tiny-int8", stored_folder(settings, "base"), 10)["spec"]["predictor"]
-    assert (predictor["canaryTrafficPercent"], predictor["model"]["storage"]["path"]) == (10, "tiny-base/")
-    servers.plant(cluster, "InferenceService", "tiny-base")
-    assert len(undeploy(settings)) == 6 and [
-        each["metadata"]["name"] for each in cluster.find("inferenceservices")
-    ] == ["tiny-base"]
-    assert undeploy(settings) == []
-    with pytest.raises(LabError, match="shrinklab did not make it"):
-        deploy(settings, role="base")
-
-
-def test_a_stuck_service_is_explained(deployable, cluster):
-    upload(deployable)
-    servers.plant(
-        cluster,
-        "Pod",
-        "p",
-        {"serving.kserve.io/inferenceservice": "tiny-int8"},
-        spec=servers.POD,
-        status=servers.UNSCHEDULABLE,
-    )
-    with pytest.raises(LabError, match="Insufficient nvidia.com/gpu.*stop a workbench"):
-        deploy(deployable, timeout=0)
-    with pytest.raises(LabError, match="only in Serverless"):
-        kserve.shift_traffic(cluster, "tiny-int8", "other", 10)
-
-
-def test_an_incomplete_upload_is_not_served(deployable, cluster, s3):
-    upload(deployable)
-    for lost, message in (("model.safetensors", "is missing"), (folders.MANIFEST, "no complete upload")):
-        s3.delete([f"tiny-int8/{lost}"])
-        with pytest.raises(LabError, match=message):
-            deploy(deployable)
-    assert not cluster.find("inferenceservices")

@@ -7,7 +7,7 @@ from shrinklab.config.settings import Settings
 from shrinklab.data.reader import DataReader
 from shrinklab.records.check import Readiness
 from shrinklab.storage.prefetch_cache import PrefetchCache
-from shrinklab.workflows import preflight
+from shrinklab.workflows import check_machine, check_memory, preflight
 
 
 def check(settings: Settings | None = None, /, **keywords: Any) -> Readiness:
@@ -24,12 +24,12 @@ def check(settings: Settings | None = None, /, **keywords: Any) -> Readiness:
         return size.where
 
     checks = {
-        "Versions": preflight.check_versions,
+        "Versions": check_machine.check_versions,
         "Model": find_model,
         "Data": lambda: preflight.check_data(reader, settings.calibration, settings.evaluation, settings.recipe.method),
-        "Disk": lambda: preflight.check_disk(workspace.root, size),
-        "Memory": lambda: preflight.check_memory(size),
-        "GPU": lambda: preflight.check_gpu(settings.lab.profile, settings.recipe.quantization_type, size),
+        "Disk": lambda: check_machine.check_disk(workspace.root, size),
+        "Memory": lambda: check_memory.check_memory(size),
+        "GPU": lambda: check_machine.check_gpu(settings.lab.profile, settings.recipe.quantization_type),
         "S3": lambda: preflight.check_s3(settings.storage.s3_prefix, workspace),
     }
     with workspace.step("Checking"):

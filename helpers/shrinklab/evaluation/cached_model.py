@@ -5,9 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from shrinklab.evaluation import closeness, integers, tasks
+from shrinklab.evaluation import closeness, integers
 from shrinklab.models import loading
-from shrinklab.records.evaluation import Closeness, TaskResult
+from shrinklab.records.evaluation import Closeness
 from shrinklab.runtime import arithmetic, device, kit
 from shrinklab.runtime.digests import fingerprint
 from shrinklab.runtime.progress import done
@@ -45,7 +45,7 @@ class CachedModel:
         if vars(self).pop("model", None) is not None:
             device.release_memory()
 
-    def _path(self, suffix: str, *key: Any) -> Path:
+    def cache_path(self, suffix: str, *key: Any) -> Path:
         return self.workspace.folder("cache") / f"{fingerprint(self._identity, *key)}.{suffix}"
 
     def _cached(self, what: str, path: Path, write: Callable[[Path], object]) -> Path:
@@ -57,23 +57,23 @@ class CachedModel:
             self.computed.append(what)
         return path
 
-    def _cached_json(self, what: str, path: Path, compute: Callable[[], Any]) -> Any:
+    def cached_json(self, what: str, path: Path, compute: Callable[[], Any]) -> Any:
         return read_json(self._cached(what, path, lambda partial: write_json(partial, compute())))
 
     def reference(self, rows: list[list[int]]) -> Path:
         """Store this model's outputs on the rows, for another model's `closeness`."""
-        path = self._path("safetensors", rows)
+        path = self.cache_path("safetensors", rows)
         return self._cached("held-out text", path, lambda partial: closeness.save_reference(self.model, rows, partial))
 
     def closeness(self, rows: list[list[int]], reference: Path) -> Closeness:
         def measure() -> Any:
             return closeness.measure(self.model, rows, reference).model_dump()
 
-        return Closeness(**self._cached_json("held-out text", self._path("json", reference.name), measure))
+        return Closeness(**self.cached_json("held-out text", self.cache_path("json", reference.name), measure))
 
     def answers(self) -> list[str]:
         """Return the start of the model's greedy answer to each of QUESTIONS."""
-        return self._cached_json("sample answers", self._path("json", QUESTIONS, ANSWER_TOKENS), self._answer)
+        return self.cached_json("sample answers", self.cache_path("json", QUESTIONS, ANSWER_TOKENS), self._answer)
 
     def _answer(self) -> list[str]:
         prompts = [loading.as_prompt(self.tokenizer, question) for question in QUESTIONS]
@@ -84,28 +84,3 @@ class CachedModel:
         inputs = {name: batch[name].to(self.model.device) for name in ("input_ids", "attention_mask")}
         output = self.model.generate(**inputs, max_new_tokens=ANSWER_TOKENS, do_sample=False)
         return self.tokenizer.batch_decode(output[:, batch.input_ids.shape[1] :], skip_special_tokens=True)
-
-    def results(self, wanted: list[tasks.Task]) -> dict[str, TaskResult]:
-        """Score the model on each task, and return the results by the task's name."""
-        from shrinklab.evaluation import scorer
-
-        paths = {
-            task.name: self._path("json", task.digest, scorer.engine(), kit.versions("lm-eval")) for task in wanted
-        }
-        missing = [task.spec for task in wanted if not paths[task.name].exists()]
-        from_vllm: dict[str, TaskResult] = {}
-        if missing and scorer.engine() == "vllm":
-            self.unload()
-            with self.workspace.step(f"{self.label}, vLLM"):
-                from_vllm = scorer.score_with_vllm(self.folder, Path(self.tokenizer.name_or_path), missing)
-
-        def result(task: tasks.Task) -> TaskResult:
-            def score() -> Any:
-                scored = from_vllm.get(task.name) or tasks.score(
-                    scorer.SharedPrefixLM(self.model, self.tokenizer), task
-                )
-                return scored.model_dump()
-
-            return TaskResult(**self._cached_json(task.name, paths[task.name], score))
-
-        return {task.name: result(task) for task in wanted}

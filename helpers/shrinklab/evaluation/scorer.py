@@ -1,31 +1,20 @@
-"""The engines behind lm-eval: vLLM where it is installed, and otherwise transformers with shared prefixes."""
+"""The model that lm-eval asks through transformers. It reads a question once for all of its choices."""
 
-import multiprocessing
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
 
 from shrinklab import compat
-from shrinklab.evaluation import tasks
 from shrinklab.models import families
-from shrinklab.records import JsonObject
-from shrinklab.records.evaluation import TaskResult
 from shrinklab.runtime import progress
 
 HFLM: Any = compat.extensible_hflm()
 BATCH_SIZE = 16
 BATCH_TOKENS = 1024
 SLICE = 256
-
-
-def engine() -> str:
-    return "vllm" if find_spec("vllm") else "transformers"
 
 
 @dataclass
@@ -111,25 +100,3 @@ def _questions(requests: list[Any]) -> Iterator[_Question]:
         row.positions += range(length, length + len(answer) - 1)
         row.branches += [index + 1] * (len(answer) - 1)
     yield from open_rows.values()
-
-
-def score_with_vllm(folder: Path, tokenizer: Path, specs: list[tasks.TaskSpec]) -> dict[str, TaskResult]:
-    """Score a model with vLLM in a child process, since vLLM frees its GPU memory only when its process ends."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_in_vllm, vllm_arguments(folder, tokenizer), specs).result()
-
-
-def vllm_arguments(folder: Path, tokenizer: Path) -> JsonObject:
-    return {
-        "pretrained": str(folder),
-        "tokenizer": str(tokenizer),
-        "max_model_len": 4096,
-        "gpu_memory_utilization": 0.7,
-    }
-
-
-def _in_vllm(arguments: JsonObject, specs: list[tasks.TaskSpec]) -> dict[str, TaskResult]:
-    from lm_eval.models.vllm_causallms import VLLM
-
-    lm = VLLM(**arguments)
-    return {spec.name: tasks.score(lm, tasks.load(spec)) for spec in specs}

@@ -32,7 +32,7 @@ def evaluate(
 ) -> Evaluation:
     """Measure both models, one in memory at a time. A failing verdict is returned, not raised."""
     with workspace.step("Tokenizing the held-out text"):
-        from shrinklab.evaluation import scorer
+        from shrinklab.evaluation import task_results, with_vllm
         from shrinklab.evaluation.cached_model import QUESTIONS, CachedModel
         from shrinklab.models import loading
 
@@ -42,12 +42,12 @@ def evaluate(
         rows = heldout.tokenize(tokenizer, loading.load_config(source.path))
 
     with CachedModel("Base", source.path, source.digest, tokenizer, workspace) as base:
-        reference, base_answers, base_results = base.reference(rows), base.answers(), base.results(tasks)
+        reference, base_answers, base_results = base.reference(rows), base.answers(), task_results.results(base, tasks)
     with CachedModel("Quantized", checkpoint.path, checkpoint.digest, tokenizer, workspace) as quantized:
         closeness, answers, results = (
             quantized.closeness(rows, reference),
             quantized.answers(),
-            quantized.results(tasks),
+            task_results.results(quantized, tasks),
         )
 
     limits = config.over(SCHEMES[checkpoint.plan.quantization_type].limits)
@@ -64,7 +64,7 @@ def evaluate(
         plan=checkpoint.plan,
         bytes=checkpoint.bytes,
         base_bytes=source.bytes,
-        engine=scorer.engine(),
+        engine=with_vllm.engine(),
         device=device.name(),
         bos=tokens.bos_policy(tokenizer),
         base_reused=not base.computed,
