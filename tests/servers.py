@@ -12,7 +12,7 @@ import pytest
 
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError
-from shrinklab.openshift import kserve, kube
+from shrinklab.openshift import kserve_manifests, kube
 from shrinklab.openshift.placement import MANAGED
 from shrinklab.runtime import programs
 
@@ -82,8 +82,11 @@ def self_signed(folder):
 
 
 @contextmanager
-def kubernetes_api(folder):
-    """Yields two kubeconfig files: an administrator's, and that of a user with no rights."""
+def kubernetes_api(folder, kinds=CUSTOM_KINDS, with_admission=False):
+    """Yields two kubeconfig files: an administrator's, and that of a user with no rights.
+
+    Admission of accounts, volumes and quotas needs a controller manager, as in rigs/control_plane.py.
+    """
     tools, tokens = programs.install("kubernetes-server", "etcd") / "bin", [secrets.token_hex(12) for _ in range(2)]
     certificate, key = self_signed(folder)
     (folder / "tokens.csv").write_text(f"{tokens[0]},admin,1,system:masters\n{tokens[1]},nobody,2\n")
@@ -99,8 +102,8 @@ def kubernetes_api(folder):
         f"--service-account-key-file {key} --service-account-signing-key-file {key} "
         "--service-account-issuer https://localhost "
         "--endpoint-reconciler-type none --authorization-mode RBAC --service-cluster-ip-range 10.0.0.0/16 "
-        "--disable-admission-plugins ServiceAccount,StorageObjectInUseProtection,TaintNodesByCondition,ResourceQuota"
-    )
+        "--disable-admission-plugins TaintNodesByCondition"
+    ) + ("" if with_admission else ",ServiceAccount,StorageObjectInUseProtection,ResourceQuota")
     for name, token in zip(("admin", "nobody"), tokens, strict=True):
         config = {
             "clusters": [
@@ -130,11 +133,9 @@ def kubernetes_api(folder):
         programs.wait_until(
             lambda: answers(lambda: cluster.get("namespaces", "default")), process, folder / "api.log", 120
         )
-        for kind in CUSTOM_KINDS:
+        for kind in kinds:
             send(cluster, "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", _definition(kind))
-        programs.wait_until(
-            lambda: all(cluster.has(f"{kind.lower()}s") for kind in CUSTOM_KINDS), process, folder / "api.log"
-        )
+        programs.wait_until(lambda: all(cluster.has(f"{kind.lower()}s") for kind in kinds), process, folder / "api.log")
         yield folder / "admin", folder / "nobody"
 
 
@@ -189,7 +190,7 @@ def put(s3, key):
 def fill(project, prefix, s3):
     """What a lab leaves behind, with someone else's things beside it. Returns the names that must survive."""
     settings = Settings.of()
-    for manifest in kserve.manifests("m", "m", "s", settings.serving, settings.placement):
+    for manifest in kserve_manifests.manifests("m", "m", "s", settings.serving, settings.placement):
         project.apply(manifest)
     project.apply(kube.manifest("Experiment", "e"))
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}

@@ -12,7 +12,7 @@ import servers
 import yaml
 
 from shrinklab import quantize, upload
-from shrinklab.api.deploy import stored_folder
+from shrinklab.api.deploy import stored_model
 from shrinklab.classroom import manifests, prefetch, roster
 from shrinklab.classroom.plan import plan
 from shrinklab.classroom.reset import reset
@@ -131,7 +131,7 @@ def test_a_prefix_of_over_a_thousand_objects_is_handled_whole(settings, s3, tmp_
 def test_my_own_reset_keeps_the_base_my_files_my_copies_and_other_prefixes(evaluated, s3, checkout):
     upload(evaluated)
     upload(evaluated.replace(s3_prefix="neighbour"))
-    stored_folder(evaluated, "base")
+    stored_model(evaluated, "base")
     for name in s3.objects("tiny-int8"):
         s3.client.copy({"Bucket": s3.bucket, "Key": f"tiny-int8/{name}"}, s3.bucket, f"my-copy/{name}")
     mine = [

@@ -6,10 +6,10 @@ import schemas
 import servers
 
 from shrinklab import deploy, undeploy, upload
-from shrinklab.api.deploy import stored_folder
+from shrinklab.api.deploy import stored_model
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError
-from shrinklab.openshift import kserve, locust_pods
+from shrinklab.openshift import kserve, kserve_manifests, locust_pods, waits
 from shrinklab.storage import folders
 
 READY = {"conditions": [{"type": "Ready", "status": "True"}], "address": {"url": "https://tiny.example.svc:8443"}}
@@ -17,10 +17,10 @@ READY = {"conditions": [{"type": "Ready", "status": "True"}], "address": {"url":
 
 def test_manifests_pass_a_strict_field_check():
     settings = Settings.of(profile="workshop", spot="prefer", node_selector="a=b", max_replicas=3)
-    manifests = kserve.manifests("m", "team/m", "secret", settings.serving, settings.placement)
+    manifests = kserve_manifests.manifests("m", "team/m", "secret", settings.serving, settings.placement)
     for manifest in (
         *manifests,
-        *kserve.custom_manifests("qa", "image", settings.serving, int8=True),
+        *kserve_manifests.custom_manifests("qa", "image", settings.serving, int8=True),
         *locust_pods.manifests(2),
     ):
         schemas.check_manifest(manifest)
@@ -32,9 +32,20 @@ def test_manifests_pass_a_strict_field_check():
         schemas.check_manifest(manifests[-1])
 
 
+def test_a_services_host_name_fits_a_dns_label():
+    namespace = "a-long-project-name-of-an-attendee-0042"
+    names = {
+        kserve_manifests.service_name(f"granite-3-2-2b-instruct-{scheme}", namespace) for scheme in ("int4", "int8")
+    }
+    assert len(names) == 2 and all(len(f"{name}-predictor-{namespace}") <= 63 for name in names)
+    assert kserve_manifests.service_name("granite-int8", namespace) == "granite-int8"
+    with pytest.raises(LabError, match="too long"):
+        kserve_manifests.service_name("m", "p" * 45)
+
+
 @pytest.fixture
 def deployable(evaluated, s3, cluster, monkeypatch):
-    monkeypatch.setattr(kserve, "POLL_SECONDS", 0.05)
+    monkeypatch.setattr(waits, "POLL_SECONDS", 0.05)
     servers.plant(cluster, "Secret", "minio-models", stringData=s3.variables())
     return evaluated.replace(namespace=cluster.namespace, accelerator_count=1)
 
@@ -43,12 +54,17 @@ def test_create_wait_shift_and_delete(deployable, cluster, s3):
     settings = deployable.replace(deployment_mode="Serverless")
     upload(settings)
     servers.plant(cluster, "Namespace", "redhat-ods-applications")
-    template = [kserve.runtime("theirs", "example.com/their-vllm")]
+    template = [kserve_manifests.runtime("theirs", "example.com/their-vllm")]
     servers.plant(cluster.within("redhat-ods-applications"), "Template", "vllm-cuda-runtime-template", objects=template)
 
     def controller():
         while not cluster.get("inferenceservices", "tiny-int8"):
             time.sleep(0.02)
+        annotations = cluster.get("inferenceservices", "tiny-int8")["spec"]["predictor"]["annotations"]
+        labels, running = {"serving.kserve.io/inferenceservice": "tiny-int8"}, {"conditions": READY["conditions"]}
+        servers.plant(
+            cluster, "Pod", "p", labels, metadata={"annotations": annotations}, spec=servers.POD, status=running
+        )
         servers.set_status(cluster, "inferenceservices", "tiny-int8", READY)
         servers.send(
             cluster,
@@ -62,10 +78,12 @@ def test_create_wait_shift_and_delete(deployable, cluster, s3):
     assert (server.url, server.token) == (READY["address"]["url"], "t0ken") and "t0ken" not in repr(server)
     assert deploy(settings, timeout=60).url == server.url
     assert cluster.get("servingruntimes", "tiny-int8")["spec"]["containers"][0]["image"] == "example.com/their-vllm"
-    predictor = kserve.shift_traffic(cluster, "tiny-int8", stored_folder(settings, "base"), 10)["spec"]["predictor"]
+    predictor = kserve.shift_traffic(cluster, "tiny-int8", stored_model(settings, "base").folder, 10)["spec"][
+        "predictor"
+    ]
     assert (predictor["canaryTrafficPercent"], predictor["model"]["storage"]["path"]) == (10, "tiny-base/")
     servers.plant(cluster, "InferenceService", "tiny-base")
-    assert len(undeploy(settings)) == 6 and [
+    assert len(undeploy(settings)) == 7 and [
         each["metadata"]["name"] for each in cluster.find("inferenceservices")
     ] == ["tiny-base"]
     assert undeploy(settings) == []

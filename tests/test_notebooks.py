@@ -16,6 +16,7 @@ import pytest
 from shrinklab import evaluate, quantize
 from shrinklab.config.settings import Settings
 from shrinklab.notebook import runner
+from shrinklab.openshift import wheel
 from shrinklab.report import page
 from shrinklab.runtime.kit import NOTEBOOKS
 from shrinklab.storage import folders, minio
@@ -98,7 +99,7 @@ def test_the_later_lessons_leave_their_results(lab):
         (r, 0, 48) for r in ("base", "quantized") for _ in range(3)
     ]
     assert sum(trial.state == "complete" for trial in lab.record("tune", "smollm2-int4").trials) == 2
-    assert (lab.workspace.root / "quantization_pipeline.yaml").stat().st_size > 100_000
+    assert (lab.workspace.root / "quantization_pipeline.yaml").read_text().count(wheel.build().sha256) == 5
 
 
 def test_the_run_ends_with_a_summary_and_a_report(lab):

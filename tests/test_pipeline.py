@@ -1,25 +1,22 @@
-import base64
 import json
 import re
-import shlex
 import subprocess
 import sys
 from types import SimpleNamespace
-from urllib.parse import parse_qs, urlsplit
 
-import kfp_server_api
 import kit
 import pod_environment
 import pytest
 import servers
 import yaml
+from rigs import stand_ins
 
 from shrinklab import quantize
 from shrinklab.config.cluster import GKE_PREEMPTIBLE, ClusterConfig
 from shrinklab.config.settings import Settings, names_in
 from shrinklab.errors import LabError
 from shrinklab.notebook import accelerators
-from shrinklab.openshift import bundle, devices, kube, nodes
+from shrinklab.openshift import devices, kube, nodes, requirements
 from shrinklab.openshift.pipeline import definition, local, submit
 from shrinklab.openshift.placement import Placement
 from shrinklab.openshift.pods import check, gpu
@@ -125,15 +122,18 @@ def test_only_two_steps_hold_a_gpu_and_all_follow_the_placement(compiled):
 
 def test_each_step_carries_little_code_and_installs_only_its_own_pins(compiled):
     for step in ("check", *STEPS):
-        _, _, install, *_, source = compiled.containers[step]["command"]
-        assert len(base64.b64decode(re.search(r"ARCHIVE_B64 = '(.*?)'", source)[1])) < 40 * 1024
-        assert ("'torch==" in install) == (step in ("quantize", "evaluate")) and "jupyter" not in install
+        command = compiled.containers[step]["command"]
+        assert len("".join(command)) < 8 * 1024 and json.loads(command[3])["step"] == step
+        install = " ".join(requirements.for_step(step))
+        assert (" torch==" in install) == (step in ("quantize", "evaluate")) and "jupyter" not in install
 
 
 def test_an_image_removes_the_install_and_an_index_reaches_pods(tmp_path):
     settings = Settings.of(image="example.com/kit:1", pip_index_url="https://example.com/simple")
     container = parse(definition.compile_to(tmp_path / "p.yaml", settings)).containers["quantize"]
-    assert container["image"] == "example.com/kit:1" and "pip install" not in container["command"][2]
+    assert container["image"] == "example.com/kit:1" and "pip install" not in "".join(container["command"]).replace(
+        "', '", " "
+    )
     assert {"name": "PIP_INDEX_URL", "value": "https://example.com/simple"} in container["env"]
 
 
@@ -162,7 +162,9 @@ def test_each_placement_reaches_the_platform_spec(tmp_path):
         "fpga": placed(accelerator_type="xilinx/aws-vu9p-f1"),
     }
     smoke = parse(
-        definition.write(definition.smoke_check(ClusterConfig(), placements), tmp_path / "s.yaml", ClusterConfig())
+        definition.write(
+            definition.smoke_check(definition.setup_of(Settings.of()), placements), tmp_path / "s.yaml", ClusterConfig()
+        )
     )
     keys = {task["taskInfo"]["name"]: name for name, task in smoke.tasks.items()}
     pods = {name: smoke.pods[key] for name, key in keys.items()}
@@ -256,52 +258,12 @@ def test_the_first_step_refuses_what_would_fail_later(first_step, change, messag
 
 @pytest.fixture
 def pipeline_server(monkeypatch):
-    """It parses each request into KFP's own API models, and fails on a field that they lack."""
-    state = SimpleNamespace(
-        pipelines=[], versions=[], runs=[], states=["PENDING", "RUNNING", "SUCCEEDED"], tokens=set()
-    )
-    client = kfp_server_api.ApiClient()
-
-    def parsed(body, model):
-        value = client.deserialize(SimpleNamespace(data=body), model)
-        assert client.sanitize_for_serialization(value) == json.loads(body)
-        return value
-
-    class Server(servers.Handler):
-        def do_GET(self):
-            state.tokens.add(self.headers["Authorization"])
-            path = urlsplit(self.path).path.removeprefix("/apis/v2beta1/")
-            if path.startswith("runs/"):
-                now = state.states.pop(0)
-                return self.reply(
-                    {
-                        "run_id": "r1",
-                        "state": now,
-                        "run_details": {"task_details": [{"display_name": "quantize", "state": now}]},
-                    }
-                )
-            self.reply({"pipelines": {"pipelines": state.pipelines}, "healthz": {"multi_user": False}}.get(path, {}))
-
-        def do_POST(self):
-            address, body = urlsplit(self.path), self.body()
-            name = address.path.rsplit("/", 1)[1]
-            if name.startswith("upload"):
-                assert b"pipelineInfo" in body
-                (state.pipelines if name == "upload" else state.versions).append(
-                    {"pipeline_id": "p1", "display_name": parse_qs(address.query)["name"][0]}
-                )
-                return self.reply({"pipeline_id": "p1", "pipeline_version_id": f"v{len(state.versions)}"})
-            if name == "experiments":
-                return self.reply({"experiment_id": parsed(body, "V2beta1Experiment").display_name})
-            state.runs.append(parsed(body, "V2beta1Run"))
-            self.reply({"run_id": "r1"})
-
     monkeypatch.setattr(submit, "POLL_SECONDS", 0)
-    with servers.serving(Server) as state.url:
+    with stand_ins.pipeline_server() as state:
         yield state
 
 
-def test_submit_uploads_a_version_starts_it_and_follows_it(pipeline_server, cluster, compiled, tmp_path, capsys):
+def test_submit_uploads_a_version_starts_it_and_follows_it(pipeline_server, cluster, compiled, s3, tmp_path, capsys):
     default = {"annotations": {"storageclass.kubernetes.io/is-default-class": "true"}}
     servers.plant(cluster, "StorageClass", "gp3", metadata=default, provisioner="example.com/disk")
     servers.plant(cluster, "Pod", "waiting", {"pipeline/runid": "r1"}, spec=servers.POD, status=servers.UNSCHEDULABLE)
@@ -314,7 +276,7 @@ def test_submit_uploads_a_version_starts_it_and_follows_it(pipeline_server, clus
     )
     assert submit.submit(settings, compiled=compiled.path).state == "SUCCEEDED"
     sent = pipeline_server.runs[0].runtime_config.parameters
-    assert sent == compiled.defaults | {"max_kl": "0.5", "storage_class": "gp3"}
+    assert sent == compiled.defaults | {"max_kl": "0.5", "storage_class": "gp3", "access_mode": "ReadWriteOnce"}
     assert pipeline_server.tokens == {f"Bearer {cluster.token}"}
     shown = capsys.readouterr()
     assert "quantize: RUNNING" in shown.out + shown.err and "stop a workbench" in shown.out + shown.err
@@ -325,6 +287,11 @@ def test_submit_uploads_a_version_starts_it_and_follows_it(pipeline_server, clus
         1,
         "v2",
     )
+
+
+def test_auto_means_the_same_in_a_pod_as_here(first_step):
+    resolved = Settings.of(**json.loads(first_step(num_fewshot="auto", eval_limit="")["settings"]))
+    assert (resolved.evaluation.num_fewshot, resolved.evaluation.eval_limit) == (None, 250)
 
 
 def test_submit_refuses_files_that_pods_cannot_read(settings):
@@ -348,12 +315,10 @@ def edited(compiled, path, edit):
 @pytest.mark.slow
 def test_in_clean_environments_the_compiled_yaml_stores_the_same_weights(compiled, settings, s3, tmp_path):
     def own_python(step, command):
-        """In place of pip, link in exactly what the step's own pip command names."""
-        pins = [word for word in shlex.split(command[2]) if "==" in word]
-        assert set(pins) >= set(bundle.pins(step))
-        python = pod_environment.make(tmp_path / step, pins)
-        assert subprocess.run([python, "-c", "import shrinklab"], capture_output=True).returncode == 1
-        command[5] = command[5].replace("python3", str(python))
+        python = pod_environment.make(tmp_path / step, step)
+        assert subprocess.run([python, "-c", "import jupyterlab"], capture_output=True).returncode == 1
+        script = command.index("sh") + 2
+        command[script] = command[script].replace("python3", f"env -u PYTHONPATH {python}")
 
     run_locally(edited(compiled, tmp_path / "clean.yaml", own_python), definition.arguments(settings), settings)
     stored = folders.require_complete(s3, "tiny-int8-pipeline").files
@@ -395,7 +360,9 @@ def test_the_smoke_check_fails_without_its_device(settings, s3, tmp_path):
     def run(placement):
         return run_locally(
             definition.write(
-                definition.smoke_check(settings.cluster, {"it": placement}), tmp_path / "s.yaml", settings.cluster
+                definition.smoke_check(definition.setup_of(settings), {"it": placement}),
+                tmp_path / "s.yaml",
+                settings.cluster,
             ),
             {},
             settings,

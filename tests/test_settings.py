@@ -77,6 +77,14 @@ def test_a_mistyped_variable_is_refused(monkeypatch):
         sources.load({})
 
 
+def test_the_variables_of_a_service_with_a_name_like_ours_are_not_settings(monkeypatch):
+    for service in ("SHRINKLAB_LOCUST", "SHRINKLAB"):
+        for suffix in ("SERVICE_HOST", "SERVICE_PORT_WEB", "PORT", "PORT_8089_TCP_ADDR"):
+            monkeypatch.setenv(f"{service}_{suffix}", "tcp://10.0.0.1:8089")
+    monkeypatch.setenv("SHRINKLAB_LOCUST_WORKERS", "2")
+    assert sources.load({}).given() == {"locust_workers": 2}
+
+
 def test_every_bad_setting_is_named_at_once():
     with pytest.raises(LabError, match="method cannot be 'gtpq'.*seed cannot be -1.*port cannot be") as refusal:
         Settings.of(port="any", method="gtpq", seed=-1)

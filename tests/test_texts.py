@@ -76,6 +76,15 @@ def test_a_hub_name_is_found_in_data_dir_and_otherwise_explained(tmp_path):
         texts.read_rows("owner/absent", "train", str(tmp_path))
 
 
+def test_a_hub_data_set_is_streamed_once(settings, monkeypatch):
+    streamed, rows = [], [{"text": text} for text in TEXTS] + [{"messages": CHAT}]
+    monkeypatch.setattr("datasets.load_dataset", lambda name, *_, **__: streamed.append(name) or iter(rows))
+    remote = settings.replace(calibration_data="owner/words")
+    assert len(kit.reader(remote).calibration(remote.calibration, enough=1).rows) == 1
+    first, again = (kit.calibration_text(remote).rows for _ in range(2))
+    assert first == again and len(first) == 3 and len(streamed) == 2  # a glance, and then one whole read
+
+
 def test_rows_are_always_capped(tokenizer, settings, tmp_path):
     book = " ".join(texts.as_text(row) for row in kit.calibration_text(settings).rows)
     (tmp_path / "long.jsonl").write_text(

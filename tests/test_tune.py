@@ -19,7 +19,7 @@ from shrinklab import download, quantize, tune
 from shrinklab.api.tune import experiment_for, search_for
 from shrinklab.config import sources
 from shrinklab.errors import LabError
-from shrinklab.openshift import bundle, katib
+from shrinklab.openshift import katib
 from shrinklab.openshift.pipeline import definition
 from shrinklab.records.tuning import Trial, completed, pareto_front
 from shrinklab.report import plots_results
@@ -118,8 +118,8 @@ def test_the_trial_command_runs_as_katib_would_run_it(int4, tmp_path):
         text = text.replace(f"${{trialParameters.{parameter['name']}}}", POINT[parameter["reference"]])
     (container,) = json.loads(text)["spec"]["template"]["spec"]["containers"]
     env = {item["name"]: item["value"] for item in container["env"]}
-    assert len(env["LAB_CODE"]) < 100 * 1024  # Linux refuses a variable of 128 KiB
-    python = pod_environment.make(tmp_path / "pod", bundle.pins("trial"))
+    assert max(map(len, env.values())) < 100 * 1024  # Linux refuses a variable of 128 KiB
+    python = pod_environment.make(tmp_path / "pod", "trial")
     shell, flag, *words = container["command"]
     line = " ".join([*words, f"1>{tmp_path}/metrics.log 2>&1"])
     subprocess.run(
@@ -130,6 +130,18 @@ def test_the_trial_command_runs_as_katib_would_run_it(int4, tmp_path):
             (name, float(value)) for name, value, *_ in re.findall(pattern, (tmp_path / "metrics.log").read_text())
         ]
         assert [name for name, _ in found] == ["kl", "mb", "seconds"] and 0 < found[0][1] < 0.05
+
+
+def test_a_trial_without_an_image_installs_the_wheel_first(int4):
+    template = experiment_for(int4, search_for(int4), "e")["spec"]["trialTemplate"]["trialSpec"]["spec"]["template"]
+    (container,) = template["spec"]["containers"]
+    env = {item["name"]: item["value"].replace("$$", "$") for item in container["env"]} | {"PATH": os.defpath}
+    line = container["command"][2].split(" --")[0].replace("&& ", "&& printf '%s\\0' ")
+    words = subprocess.check_output(["sh", "-c", line], env=env, text=True).split("\0")
+    assert words[:4] == definition.setup_of(int4).launcher("trial", reads_secret=False) and words[4:6] == [
+        "python3",
+        "-m",
+    ]
 
 
 def test_experiments_survive_katibs_typed_models(int4):
@@ -158,7 +170,7 @@ def test_experiments_survive_katibs_typed_models(int4):
     }
 
 
-def test_create_follow_read_back_and_delete(int4, cluster, monkeypatch):
+def test_create_follow_read_back_and_delete(int4, cluster, s3, monkeypatch):
     monkeypatch.setattr(katib, "POLL_SECONDS", 0.05)
     monkeypatch.setattr("shrinklab.api.tune.require_readable_by_pods", lambda settings: None)
     settings = int4.replace(namespace=cluster.namespace)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from shrinklab.config.settings import GROUPS, PROFILES, Settings, choices, field_of, names_in
-from shrinklab.openshift import kserve, kube, locust_pods
+from shrinklab.openshift import kserve_manifests, kube, locust_pods
 from shrinklab.runtime import kit
 
 NOTICE = "# Written by `make generate`.\n"
@@ -82,14 +82,16 @@ def dashboard() -> str:
 def files() -> dict[Path, str]:
     settings = Settings.of(profile="workshop")
     manifests = {
-        "06/inference-service.yaml": kserve.manifests(
+        "06/inference-service.yaml": kserve_manifests.manifests(
             settings.output_path,
             settings.output_path,
             settings.storage.secret_name,
             settings.serving,
             settings.placement,
         ),
-        "07/inference-service.yaml": kserve.custom_manifests("bert-qa", "example.com/you/bert-qa:1", settings.serving),
+        "07/inference-service.yaml": kserve_manifests.custom_manifests(
+            "bert-qa", "example.com/you/bert-qa:1", settings.serving
+        ),
         # The ConfigMap would repeat the locustfile, so the README says how to make it from that.
         "08/locust.yaml": [each for each in locust_pods.manifests(workers=2) if each["kind"] != "ConfigMap"],
     }

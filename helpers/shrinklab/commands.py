@@ -70,7 +70,8 @@ def _compile(arguments: Namespace, settings: Settings, show: Show) -> None:
     from shrinklab.openshift.pipeline import definition
 
     path = definition.compile_to(arguments.file, settings)
-    show({"path": path}, [f"Wrote {path}"])
+    code = definition.setup_of(settings).provide(path.parent)
+    show({"path": path, "code": code}, [f"Wrote {path}", code])
 
 
 def _submit(arguments: Namespace, settings: Settings, show: Show) -> None:

@@ -31,6 +31,14 @@ spec:
     ports:
     - containerPort: 8080
       protocol: TCP
+    volumeMounts:
+    - name: shm
+      mountPath: /dev/shm
+  volumes:
+  - name: shm
+    emptyDir:
+      medium: Memory
+      sizeLimit: 2Gi
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -117,3 +125,5 @@ spec:
           cpu: '4'
           memory: 12Gi
           nvidia.com/gpu: '1'
+    deploymentStrategy:
+      type: Recreate

@@ -38,8 +38,12 @@ def report_progress(settings: Settings, stage: str, verdict: Verdict | None = No
                 attendee_progress.write(s3, settings.storage.s3_prefix, stage, verdict)
 
 
+def on_this_machine(settings: Settings) -> dict[str, str]:
+    """Return the settings that name a file or folder here, which no pod and no other workbench can read."""
+    values = {name: value for name, value in settings.values().items() if name in LOCATIONS}
+    return {name: value for name, value in values.items() if value and Path(value).expanduser().exists()}
+
+
 def require_readable_by_pods(settings: Settings) -> None:
-    """Refuse settings that name a file on this machine."""
-    for name, value in settings.values().items():
-        if name in LOCATIONS and value and Path(value).expanduser().exists():
-            raise LabError(f"Pods cannot read {value}. Put it in the bucket, and set {name} to its s3:// address.")
+    for name, value in on_this_machine(settings).items():
+        raise LabError(f"Pods cannot read {value}. Put it in the bucket, and set {name} to its s3:// address.")

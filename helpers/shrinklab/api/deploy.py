@@ -1,5 +1,6 @@
 """`shrinklab.deploy` and `shrinklab.undeploy`."""
 
+import json
 from typing import Any
 
 from shrinklab.api.common import begin, report_progress
@@ -8,7 +9,7 @@ from shrinklab.api.serve import ROLES, Role, served_name
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError
 from shrinklab.models import model_folder
-from shrinklab.openshift import kserve, kube
+from shrinklab.openshift import kserve, kserve_manifests, kube
 from shrinklab.records.storage import Manifest
 from shrinklab.runtime import digests
 from shrinklab.serving.server import Server
@@ -25,9 +26,9 @@ def deploy(
     Waits up to `timeout` seconds for it to be ready. It keeps its GPU until `undeploy`.
     """
     settings, _ = begin(settings, keywords)
-    cluster, name = kube.Cluster(settings.cluster.namespace), kserve.service_name(served_name(settings, role))
-    secret = kserve.find_connection(cluster, settings.storage.secret_name)
-    kserve.create(cluster, name, stored_folder(settings, role), secret, settings.serving, settings.placement)
+    cluster = kube.Cluster(settings.cluster.namespace)
+    name, model = service_name(settings, role, cluster), stored_model(settings, role)
+    kserve.create(cluster, name, model, settings.storage.secret_name, settings.serving, settings.placement)
     report_progress(settings, "serve")
     return kserve.wait_until_ready(cluster, name, timeout)
 
@@ -35,12 +36,16 @@ def deploy(
 def undeploy(settings: Settings | None = None, /, **keywords: Any) -> list[str]:
     """Delete the InferenceServices of the model and its base, and return what was deleted. The bucket is untouched."""
     settings, _ = begin(settings, keywords)
-    cluster, names = kube.Cluster(settings.cluster.namespace), [served_name(settings, role) for role in ROLES]
-    return [removed for name in names for removed in kserve.remove(cluster, kserve.service_name(name))]
+    cluster = kube.Cluster(settings.cluster.namespace)
+    return [removed for role in ROLES for removed in kserve.remove(cluster, service_name(settings, role, cluster))]
 
 
-def stored_folder(settings: Settings, role: Role) -> str:
-    """Return the model's folder in the bucket, after checking that it is complete. A base model is uploaded first."""
+def service_name(settings: Settings, role: Role, cluster: kube.Cluster) -> str:
+    return kserve_manifests.service_name(served_name(settings, role), cluster.namespace)
+
+
+def stored_model(settings: Settings, role: Role) -> kserve.StoredModel:
+    """Find the model in the bucket, and check that it is complete. A base model is uploaded first."""
     workspace, folder = Workspace(settings.workspace), join(settings.storage.s3_prefix, served_name(settings, role))
     if Connection.from_variables() is None:
         raise LabError("A cluster cannot read this machine's MinIO. Attach the S3 connection, and upload again.")
@@ -50,5 +55,7 @@ def stored_folder(settings: Settings, role: Role) -> str:
             with workspace.step("Uploading the base model"):
                 files = digests.of_folder(source.path, model_folder.model_files(source.path))
                 folders.put(s3, source.path, files, folder, Manifest(kind="base", base=source.identity))
-        folders.require_complete(s3, folder)
-    return folder
+        manifest = folders.require_complete(s3, folder)
+        config = json.load(s3.client.get_object(Bucket=s3.bucket, Key=join(folder, "config.json"))["Body"])
+    scheme = manifest.plan.quantization_type if manifest.plan else None
+    return kserve.StoredModel(folder, digests.fingerprint(manifest.digests), config, scheme)

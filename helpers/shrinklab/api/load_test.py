@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from shrinklab.api.common import begin, report_progress
+from shrinklab.api.deploy import service_name
 from shrinklab.api.download import download
-from shrinklab.api.serve import ROLES, serve, served_name
+from shrinklab.api.serve import ROLES, serve
 from shrinklab.config.serving import EndpointConfig
 from shrinklab.config.settings import Settings
 from shrinklab.data.reader import DataReader
@@ -59,9 +60,7 @@ def _servers(settings: Settings, workspace: Workspace, on_cluster: bool) -> Iter
         return
     ready = []
     if kube.offers_kind(settings.cluster.namespace, "inferenceservices"):
-        cluster = kube.Cluster(settings.cluster.namespace)
-        names = {role: kserve.service_name(served_name(settings, role)) for role in ROLES}
-        ready = [(role, server) for role in ROLES if (server := kserve.ready_server(cluster, names[role]))]
+        ready = list(_deployed(settings, workspace))
     if on_cluster and not ready:
         raise LabError(
             "No InferenceService is ready for Locust's pods. Run `shrinklab serve --cluster`, or set endpoint."
@@ -69,6 +68,23 @@ def _servers(settings: Settings, workspace: Workspace, on_cluster: bool) -> Iter
     if not ready:
         workspace.require(settings.output_path, Quantization)
     yield from ready or ((role, serve(settings, role=role, port=0)) for role in ROLES)
+
+
+def _deployed(settings: Settings, workspace: Workspace) -> Iterator[tuple[str, Server]]:
+    """Yield the InferenceServices that are ready. Refuses one whose results would be credited to other weights."""
+    cluster, quantized = kube.Cluster(settings.cluster.namespace), workspace.find(settings.output_path, Quantization)
+    for role in ROLES:
+        if server := kserve.ready_server(cluster, name := service_name(settings, role, cluster)):
+            if (
+                role == "quantized"
+                and quantized
+                and kserve.deployed_digest(cluster, name) not in (None, quantized.digest)
+            ):
+                raise LabError(
+                    f"{name} serves other files than the workspace's {settings.output_path}. Run `shrinklab upload`, "
+                    "and then `shrinklab serve --cluster`."
+                )
+            yield role, kserve.for_load_test(cluster, server)
 
 
 def _endpoint(config: EndpointConfig) -> Server:

@@ -4,11 +4,16 @@ from typing import Any
 
 from shrinklab.api.common import begin, report_progress, require_readable_by_pods
 from shrinklab.api.download import download
+from shrinklab.config.job import BUNDLED_TEXT
 from shrinklab.config.settings import Settings
-from shrinklab.openshift import katib, kube
+from shrinklab.data import texts
+from shrinklab.openshift import katib, kube, wheel
 from shrinklab.openshift.placement import Placement
+from shrinklab.openshift.pod_setup import PodSetup
 from shrinklab.records import JsonObject
 from shrinklab.records.tuning import Trial, Tuning
+from shrinklab.runtime.digests import fingerprint
+from shrinklab.storage.connection import Connection, join
 from shrinklab.workflows.search import Search, recipe_search
 
 TRIAL_GROUPS = ("model", "recipe", "calibration", "evaluation", "data", "placement")
@@ -26,7 +31,10 @@ def tune(settings: Settings | None = None, /, **keywords: Any) -> Tuning:
     def on_katib(name: str) -> list[Trial]:
         require_readable_by_pods(settings)
         Placement.of(settings.placement).require_able_to_quantize()
-        return katib.run(kube.Cluster(settings.cluster.namespace), experiment_for(settings, search, name), search)
+        cluster = kube.Cluster(settings.cluster.namespace)
+        katib.require_usable(cluster)
+        PodSetup(settings.cluster, settings.storage).store_wheel()
+        return katib.run(cluster, experiment_for(_with_text_stored(settings, runner.text.rows), search, name), search)
 
     with workspace.lock(".tune"):
         with workspace.step("Preparing the search"):
@@ -37,6 +45,17 @@ def tune(settings: Settings | None = None, /, **keywords: Any) -> Tuning:
         record = workflow.tune(runner, search, settings.output_path, workspace, on_katib if use_katib else None)
     report_progress(settings, record.stage)
     return record
+
+
+def _with_text_stored(settings: Settings, rows: list[texts.Row]) -> Settings:
+    """Put calibration text from the Hub into the bucket, so that the trials do not each fetch it again."""
+    source, s3 = settings.calibration.calibration_data, Connection.from_variables()
+    if s3 is None or source == BUNDLED_TEXT or source.startswith("s3://"):
+        return settings
+    key = join(settings.storage.s3_prefix, wheel.FOLDER, fingerprint(rows), "calibration.jsonl")
+    with s3.explained():
+        s3.client.put_object(Bucket=s3.bucket, Key=key, Body=texts.as_json_lines(rows).encode())
+    return settings.replace(calibration_data=f"s3://{s3.bucket}/{key}")
 
 
 def search_for(settings: Settings) -> Search:
@@ -51,5 +70,7 @@ def experiment_for(settings: Settings, search: Search, name: str) -> JsonObject:
         settings.values(*TRIAL_GROUPS) | {"profile": settings.lab.profile},
         Placement.of(settings.placement),
     )
-    container = katib.recipe_container(search, values, settings.cluster, settings.storage, bool(placement.count))
+    container = katib.recipe_container(
+        search, values, PodSetup(settings.cluster, settings.storage), bool(placement.count)
+    )
     return katib.experiment(name, search, container, placement)

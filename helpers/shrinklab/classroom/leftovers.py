@@ -8,6 +8,7 @@ from pathlib import Path
 from shrinklab.errors import LabError
 from shrinklab.openshift import kube
 from shrinklab.openshift.placement import PVC_SUFFIX
+from shrinklab.openshift.waits import claims_of, is_finished
 from shrinklab.quantization import checkpoint
 from shrinklab.records import JsonObject
 from shrinklab.runtime import kit
@@ -18,7 +19,7 @@ from shrinklab.storage.workspace import NOTEBOOK_OF, Workspace
 # Where the kit puts a manifest, counted from an attendee's prefix. One any deeper is under someone else's.
 OWN_MANIFEST = re.compile(rf"((rejected/)?[^/]+|results/[^/]+/load-test/[^/]+)/{re.escape(folders.MANIFEST)}")
 OWN_INTERNAL = re.compile(
-    rf"(rejected/|results/[^/]+/load-test/)?{re.escape(INTERNAL)}/(staging/|probe-|whereabouts).*"
+    rf"(rejected/|results/[^/]+/load-test/)?{re.escape(INTERNAL)}/(staging/|pods/|probe-|whereabouts).*"
 )
 OWN_VOLUME = re.compile(rf"[0-9a-f-]{{36}}{PVC_SUFFIX}")
 RUNNING_KINDS = ("inferenceservices", "experiments", "deployments")
@@ -67,16 +68,11 @@ def in_bucket(s3: Connection, prefix: str, unfinished: list[JsonObject]) -> InBu
     return InBucket(objects, manifests, own)
 
 
-def is_finished(pod: JsonObject) -> bool:
-    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
-
-
 def in_project(cluster: kube.Cluster, pods: list[JsonObject], kinds: tuple[str, ...]) -> list[tuple[str, str]]:
     """List the kit's objects as (kind, name). Pods come before volumes, which cannot go while a pod refers to them."""
     found = [(kind, item["metadata"]["name"]) for kind in kinds for item in cluster.find(kind, kube.OURS)]
     found += [("pods", pod["metadata"]["name"]) for pod in pods if kube.is_ours(pod) and is_finished(pod)]
-    volumes = (volume for pod in pods if not is_finished(pod) for volume in pod["spec"].get("volumes", ()))
-    busy = {volume.get("persistentVolumeClaim", {}).get("claimName") for volume in volumes}
+    busy = {claim for pod in pods if not is_finished(pod) for claim in claims_of(pod)}
     claims = (claim["metadata"]["name"] for claim in cluster.find("persistentvolumeclaims"))
     return found + [
         ("persistentvolumeclaims", name) for name in claims if OWN_VOLUME.fullmatch(name) and name not in busy
@@ -90,6 +86,8 @@ def in_workspace(workspace: Workspace) -> list[Path]:
         "logs/*.log",
         "settings.yaml",
         "quantization_pipeline.yaml",
+        "shrinklab-*.whl",
+        "runs/shrinklab-*.whl",
         "runs/*.gguf",
         "models/.*.shrinklab-*",
     ]

@@ -7,7 +7,7 @@ from typing import Any
 
 from shrinklab.classroom.roster import Attendee
 from shrinklab.openshift import kube
-from shrinklab.openshift.kserve import DASHBOARD
+from shrinklab.openshift.kserve_manifests import DASHBOARD
 from shrinklab.openshift.placement import Placement
 from shrinklab.records import JsonObject
 from shrinklab.storage.connection import DEFAULT_BUCKET, Connection, join
@@ -16,12 +16,11 @@ SHARED = "shrinklab-class"
 ADMIN = "instructor.admin"  # no project can have this name
 HOST = f"minio.{SHARED}.svc.cluster.local:9000"
 PREFETCH_BUCKET = "prefetched"
-MINIO_IMAGE = "quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z"
-WORKBENCH_IMAGE = "image-registry.openshift-image-registry.svc:5000/redhat-ods-applications/minimal-gpu:2025.1"
-HOME = "/opt/app-root/src"
+RUNS_PER_DAY = 20  # a run's volume counts against the quota until its pods are collected, a day later
+STANDING_CLAIMS = 2  # the workbench's, and the pipeline server's database
 
 
-def _object(
+def class_object(
     kind: str,
     name: str,
     namespace: str,
@@ -37,7 +36,7 @@ def _object(
 
 def _volume(name: str, namespace: str, gb: int) -> JsonObject:
     spec = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": f"{gb}Gi"}}}
-    return _object("PersistentVolumeClaim", name, namespace, DASHBOARD, spec=spec)
+    return class_object("PersistentVolumeClaim", name, namespace, DASHBOARD, spec=spec)
 
 
 def _policy(attendee: Attendee) -> JsonObject:
@@ -76,7 +75,7 @@ def setup_script(attendees: list[Attendee], keys: dict[str, str]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def storage(attendees: list[Attendee], keys: dict[str, str], gb: int) -> list[JsonObject]:
+def storage(attendees: list[Attendee], keys: dict[str, str], gb: int, image: str) -> list[JsonObject]:
     """Build the class's shared MinIO, with a job that sets it up."""
     labels = {"app": "minio"}
     root = {
@@ -85,7 +84,7 @@ def storage(attendees: list[Attendee], keys: dict[str, str], gb: int) -> list[Js
         "MC_HOST_class": f"http://{ADMIN}:{keys[ADMIN]}@{HOST}",
     }
     common = {
-        "image": MINIO_IMAGE,
+        "image": image,
         "envFrom": [{"secretRef": {"name": "minio-root"}}],
         "env": [{"name": "MC_CONFIG_DIR", "value": "/tmp/mc"}],
     }
@@ -118,14 +117,14 @@ def storage(attendees: list[Attendee], keys: dict[str, str], gb: int) -> list[Js
         "template": {"metadata": {"labels": labels}, "spec": server},
     }
     return [
-        _object("Namespace", SHARED, "", DASHBOARD),
-        _object("Secret", "minio-root", SHARED, stringData=root),
-        _object("Secret", "minio-setup", SHARED, stringData={"setup.sh": setup_script(attendees, keys)}),
+        class_object("Namespace", SHARED, "", DASHBOARD),
+        class_object("Secret", "minio-root", SHARED, stringData=root),
+        class_object("Secret", "minio-setup", SHARED, stringData={"setup.sh": setup_script(attendees, keys)}),
         _connection("minio-models", SHARED, Connection(f"http://{HOST}", DEFAULT_BUCKET, ADMIN, keys[ADMIN])),
         _volume("minio", SHARED, gb),
-        _object("Deployment", "minio", SHARED, spec=deployment),
-        _object("Service", "minio", SHARED, spec={"selector": labels, "ports": [{"name": "s3", "port": 9000}]}),
-        _object(
+        class_object("Deployment", "minio", SHARED, spec=deployment),
+        class_object("Service", "minio", SHARED, spec={"selector": labels, "ports": [{"name": "s3", "port": 9000}]}),
+        class_object(
             "Job",
             "minio-setup",
             SHARED,
@@ -141,7 +140,7 @@ def _connection(name: str, namespace: str, connection: Connection) -> JsonObject
         "openshift.io/display-name": name,
     }
     values = connection.variables() | {"AWS_DEFAULT_REGION": "us-east-1"}
-    return _object(
+    return class_object(
         "Secret", name, namespace, DASHBOARD | {"opendatahub.io/managed": "true"}, annotations, stringData=values
     )
 
@@ -154,7 +153,7 @@ def lab(attendee: Attendee, key: str, secret_name: str, placement: Placement, gb
         kube.secret_names(secret_name)[0],
     )
     quota = {f"requests.{resource}": str(2 * int(count)) for resource, count in placement.limits.items()} | {
-        "persistentvolumeclaims": "6"
+        "persistentvolumeclaims": str(STANDING_CLAIMS + RUNS_PER_DAY)
     }
     credentials = {"secretName": secret, "accessKey": "AWS_ACCESS_KEY_ID", "secretKey": "AWS_SECRET_ACCESS_KEY"}
     store = {
@@ -164,53 +163,23 @@ def lab(attendee: Attendee, key: str, secret_name: str, placement: Placement, gb
         "basePath": join(attendee.prefix, "pipelines"),
         "region": "us-east-1",
     }
-    variables = {
-        "SHRINKLAB_S3_PREFIX": attendee.prefix,
-        "SHRINKLAB_PREFETCHED": f"s3://{PREFETCH_BUCKET}",
-        "NOTEBOOK_ARGS": f"--ServerApp.port=8888 --ServerApp.token='' --ServerApp.password='' "
-        f"--ServerApp.base_url=/notebook/{namespace}/workbench",
-    }
-    container = {
-        "name": "workbench",
-        "image": WORKBENCH_IMAGE,
-        "workingDir": HOME,
-        "env": [{"name": name, "value": value} for name, value in variables.items()],
-        "envFrom": [{"secretRef": {"name": secret}}],
-        "ports": [{"name": "notebook-port", "containerPort": 8888}],
-        "resources": {
-            "requests": {"cpu": "2", "memory": "16Gi"},
-            "limits": {"cpu": "4", "memory": "24Gi", **placement.limits},
-        },
-        "volumeMounts": [{"name": "home", "mountPath": HOME}],
-    }
-    pod = {
-        "containers": [container],
-        "volumes": [{"name": "home", "persistentVolumeClaim": {"claimName": "workbench"}}],
-        **placement.pod_fields(),
-    }
-    # The first is the login proxy's switch in OpenShift AI 2, and the second in 3. The third starts it stopped.
-    annotations = {
-        "notebooks.opendatahub.io/inject-oauth": "true",
-        "notebooks.opendatahub.io/inject-auth": "true",
-        "kubeflow-resource-stopped": "2025-01-01T00:00:00Z",
-    }
     subjects = [
         {"kind": "User", "name": attendee.name},
         {"kind": "ServiceAccount", "name": "workbench", "namespace": namespace},
     ]
     role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "admin"}
     return [
-        _object(
+        class_object(
             "Namespace",
             namespace,
             "",
             DASHBOARD | {"modelmesh-enabled": "false"},
             {"openshift.io/display-name": attendee.name},
         ),
-        _object("RoleBinding", "attendee", namespace, roleRef=role, subjects=subjects),
-        _object("ResourceQuota", "lab", namespace, spec={"hard": quota}),
+        class_object("RoleBinding", "attendee", namespace, roleRef=role, subjects=subjects),
+        class_object("ResourceQuota", "lab", namespace, spec={"hard": quota}),
         _connection(secret, namespace, Connection(f"http://{HOST}", bucket, f"key-{namespace}", key)),
-        _object(
+        class_object(
             "DataSciencePipelinesApplication",
             "dspa",
             namespace,
@@ -220,12 +189,4 @@ def lab(attendee: Attendee, key: str, secret_name: str, placement: Placement, gb
             },
         ),
         _volume("workbench", namespace, gb),
-        _object(
-            "Notebook",
-            "workbench",
-            namespace,
-            DASHBOARD | {"app": "workbench"},
-            annotations,
-            spec={"template": {"spec": pod}},
-        ),
     ]

@@ -1,12 +1,12 @@
 """Fetch a class's model and data once, and keep a finished result of each stage for those who fall behind."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
 import shrinklab
 from shrinklab.config.job import BUNDLED_TASK, BUNDLED_TEXT
 from shrinklab.config.settings import Settings
+from shrinklab.data import texts
 from shrinklab.data.reader import DataReader
 from shrinklab.errors import LabError
 from shrinklab.evaluation import tasks
@@ -65,7 +65,7 @@ def _write_data(settings: Settings, reader: DataReader, folder: Path) -> None:
     """Write every data set that would come from the Hub into a folder, in the layout that data_dir takes."""
 
     def write(path: Path, rows: Iterable[JsonObject]) -> None:
-        write_text(path, "".join(json.dumps(row, default=str) + "\n" for row in rows))
+        write_text(path, texts.as_json_lines(rows))
 
     for source, split in (
         (settings.calibration.calibration_data, settings.calibration.calibration_split),

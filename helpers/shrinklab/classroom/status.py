@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from shrinklab.classroom import leftovers, roster
 from shrinklab.classroom.labs import open_labs
 from shrinklab.config.settings import Settings
-from shrinklab.openshift import nodes
+from shrinklab.openshift import waits
 from shrinklab.openshift.placement import device_kind
 from shrinklab.records import JsonObject
 from shrinklab.records.evaluation import Evaluation
@@ -38,10 +38,10 @@ def status(settings: Settings, attendees: list[roster.Attendee] | None = None) -
                 return
             cluster = labs.project(attendee)
             pods = cluster.find("pods")
-            active = [pod for pod in pods if not leftovers.is_finished(pod)]
+            active = [pod for pod in pods if not waits.is_finished(pod)]
             row.gpus = sum(_gpus(pod) for pod in active if pod["spec"].get("nodeName"))
             pending = [pod for pod in active if pod["status"].get("phase") == "Pending"]
-            row.pending = [f"{pod['metadata']['name']} {nodes.why_waiting(pod)}".strip() for pod in pending]
+            row.pending = [" ".join([pod["metadata"]["name"], *waits.reasons(cluster, [pod])]) for pod in pending]
             kinds = [kind for kind, _ in leftovers.in_project(cluster, pods, leftovers.RUNNING_KINDS)]
             row.leftovers += [f"{kinds.count(kind)} {kind}" for kind in dict.fromkeys(kinds)]
 

@@ -68,7 +68,16 @@ class ClusterConfig(Config):
     namespace: str = setting("The OpenShift project. Auto: the workbench's.", "", pattern=r"^[a-z0-9][a-z0-9-]{0,62}$")
     pipeline_url: str = setting("The pipeline server's URL. Auto: the project's route.", "", pattern="^https?://")
     image: str = setting("An image made from the kit's Containerfile, so that pods install nothing.", "")
+    wheel_url: str = setting(
+        "Where pods fetch the kit's wheel: an HTTP(S) URL, or `s3://`. Auto: the kit puts it in your bucket.",
+        "",
+        pattern="^(https?|s3)://[^@/]+/[^@]+$",
+    )
     pip_index_url: str = setting("The package index for pods, with no password.", "", pattern="^https?://[^@]+$")
+    minio_image: str = setting(
+        "The image of the S3 store that `plan` sets up for a class. It must hold `minio` and `mc`.",
+        "quay.io/minio/minio:RELEASE.2025-01-20T14-49-07Z",
+    )
     openshift_ai: Literal["2.19", "2.20+"] = setting(
         "The cluster's release. For `2.19`, the Secret and the placement are fixed when compiling.", "2.20+"
     )

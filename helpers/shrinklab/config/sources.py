@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 from pydantic import create_model
-from pydantic_settings import BaseSettings, InitSettingsSource, PydanticBaseSettingsSource
+from pydantic_settings import BaseSettings, EnvSettingsSource, InitSettingsSource, PydanticBaseSettingsSource
 
 from shrinklab.config.settings import GROUP_OF, Settings
 from shrinklab.errors import LabError, first_line, nearest
@@ -55,27 +55,38 @@ def setting_name(typed: str) -> str:
 def gather(parameters: Mapping[str, Any], file: Path | None = None) -> dict[str, Any]:
     """Merge the three sources into flat values, which are not checked yet: a batch may give lists."""
 
-    class Sources(BaseSettings, env_prefix=PREFIX, env_ignore_empty=True, extra="allow"):
+    class Sources(BaseSettings, env_prefix=PREFIX, extra="allow"):
         @classmethod
         def settings_customise_sources(  # type: ignore[override]
-            cls, settings_cls: type[BaseSettings], env_settings: PydanticBaseSettingsSource, **_: Any
+            cls, settings_cls: type[BaseSettings], env_settings: EnvSettingsSource, **_: Any
         ) -> tuple[PydanticBaseSettingsSource, ...]:
             given = {setting_name(name): value for name, value in parameters.items() if value is not None}
             from_file = read_file(file) if file else {}
+            env_settings.env_vars = _own_variables()
             return InitSettingsSource(settings_cls, given), env_settings, InitSettingsSource(settings_cls, from_file)
 
-    _refuse_mistyped_variables()
     fields: dict[str, Any] = dict.fromkeys(GROUP_OF, (Any, None))
     return create_model("Unchecked", __base__=Sources, **fields)().model_dump(exclude_unset=True)
 
 
-def _refuse_mistyped_variables() -> None:
-    """pydantic-settings passes over a variable that it does not know, and the default would run in its place."""
-    for variable, value in os.environ.items():
-        if value and variable.startswith(PREFIX) and (name := variable.removeprefix(PREFIX).lower()) not in GROUP_OF:
+def _own_variables() -> dict[str, str]:
+    """Return the variables that are settings, in lower case, and refuse a mistyped one, which would be passed over.
+
+    Kubernetes sets NAME_SERVICE_HOST, NAME_PORT and others for each Service, also for one whose name starts like ours.
+    """
+    services = [name.removesuffix("_SERVICE_HOST") for name in os.environ if name.endswith("_SERVICE_HOST")]
+    platform = tuple(f"{service}_{word}" for service in services for word in ("SERVICE_", "PORT"))
+    own = [
+        name
+        for name, value in os.environ.items()
+        if value and name.startswith(PREFIX) and not name.startswith(platform)
+    ]
+    for variable in own:
+        if (name := variable.removeprefix(PREFIX).lower()) not in GROUP_OF:
             raise LabError(
                 f"There is no setting '{name}', which {variable} sets. Did you mean '{nearest(name, GROUP_OF)}'?"
             )
+    return {variable.lower(): os.environ[variable] for variable in own}
 
 
 def load(parameters: Mapping[str, Any], file: Path | None = None) -> Settings:

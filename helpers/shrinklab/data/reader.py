@@ -11,12 +11,13 @@ from shrinklab.errors import LabError
 from shrinklab.runtime.digests import fingerprint
 from shrinklab.runtime.kit import BUNDLED
 from shrinklab.storage import folders, minio
+from shrinklab.storage.atomic import write_text
 from shrinklab.storage.prefetch_cache import PrefetchCache
 from shrinklab.storage.workspace import Workspace
 
 
 class DataReader:
-    """Reads rows of text. Whatever is in S3 or in the prefetch cache is first copied into the workspace, once."""
+    """Reads rows of text. Whatever is in S3, in the prefetch cache or on the Hub is copied into the workspace, once."""
 
     def __init__(self, config: DataConfig, workspace: Workspace) -> None:
         self._config, self._workspace = config, workspace
@@ -30,7 +31,16 @@ class DataReader:
         return self._local(self._config.data_dir)
 
     def rows(self, source: str, split: str, enough: int = texts.MAX_ROWS) -> list[texts.Row]:
-        return texts.read_rows(self._local(source), split, self.data_dir, enough)
+        source = self._local(source)
+        if texts.on_disk(source, self.data_dir):
+            return texts.read_rows(source, split, self.data_dir, enough)
+        copy = self._workspace.folder("cache") / f"{fingerprint(source, split)}.jsonl"
+        if copy.exists():
+            return texts.read_rows(str(copy), split, enough=enough)
+        rows = texts.read_rows(source, split, enough=enough)
+        if enough == texts.MAX_ROWS:  # a glance at the first rows is not a copy
+            write_text(copy, texts.as_json_lines(rows))
+        return rows
 
     def calibration(self, config: CalibrationConfig, enough: int = texts.MAX_ROWS) -> CalibrationText:
         rows = self._own_or_bundled(config.calibration_data, config.calibration_split, "calibration.jsonl", enough)

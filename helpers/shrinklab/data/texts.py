@@ -59,11 +59,20 @@ def as_text(row: Row) -> str:
     return row.get("text") or "\n\n".join(message["content"] for message in row["messages"])
 
 
-def _raw_rows(source: str, split: str, data_dir: str) -> Iterable[Any]:
+def as_json_lines(rows: Iterable[Row]) -> str:
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows)
+
+
+def on_disk(source: str, data_dir: str) -> Path | None:
+    """Find the file or folder that a source names, itself or within data_dir."""
     path = Path(source).expanduser()
+    return path if path.exists() else find_folder(data_dir, source, source.rsplit("/", 1)[-1])
+
+
+def _raw_rows(source: str, split: str, data_dir: str) -> Iterable[Any]:
+    path, folder = Path(source).expanduser(), on_disk(source, data_dir)
     if path.is_file():
         return read_table(path)
-    folder = path if path.is_dir() else find_folder(data_dir, source, source.rsplit("/", 1)[-1])
     if folder:
         files = data_files(folder, split)
         if not files and not any(data_files(folder, other) for other in ("train", "validation", "test")):

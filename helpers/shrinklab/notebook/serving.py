@@ -6,21 +6,35 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
+from shrinklab.api.deploy import service_name
+from shrinklab.api.serve import ROLES
 from shrinklab.config.settings import Settings
 from shrinklab.models import hub
-from shrinklab.openshift import kube
-from shrinklab.runtime import kit, programs
+from shrinklab.openshift import capacity, kserve, kube
+from shrinklab.openshift.placement import Placement
+from shrinklab.runtime import device, kit, programs
 from shrinklab.runtime.digests import fingerprint
+from shrinklab.runtime.progress import say
 from shrinklab.serving.server import Server
 from shrinklab.storage.connection import Connection
 from shrinklab.storage.prefetch_cache import PrefetchCache
 from shrinklab.storage.workspace import Workspace
 
 
-def has_kserve(settings: Settings) -> bool:
-    """Tell whether this lab can deploy: it has a GPU to ask for, a bucket, and the right to use KServe."""
-    attached = bool(settings.placement.accelerator_count and Connection.from_variables())
-    return attached and kube.offers_kind(settings.cluster.namespace, "inferenceservices")
+def can_deploy(settings: Settings) -> bool:
+    """Tell whether to serve on the cluster: it takes a bucket, KServe, and a GPU to be had there.
+
+    A workbench with no GPU of its own always uses the cluster, where a wait for one is explained.
+    """
+    namespace, placement = settings.cluster.namespace, Placement.of(settings.placement)
+    if not (placement.count and Connection.from_variables() and kube.offers_kind(namespace, "inferenceservices")):
+        return False
+    cluster = kube.Cluster(namespace)
+    already_holds_one = any(kserve.ready_server(cluster, service_name(settings, role, cluster)) for role in ROLES)
+    if device.has_gpu() and not already_holds_one and (reason := capacity.why_no_accelerator(cluster, placement)):
+        say(f"The cluster has no GPU to spare, so this workbench's will serve. {reason}")
+        return False
+    return True
 
 
 def tokens_per_second(server: Server, question: str) -> float:

@@ -1,21 +1,15 @@
 """Run a search as a Katib Experiment."""
 
-import base64
-import io
 import json
 import math
-import tarfile
-import tempfile
 import time
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
-from shrinklab.config.cluster import ClusterConfig
-from shrinklab.config.job import StorageConfig
 from shrinklab.errors import LabError
-from shrinklab.openshift import bundle, kube, nodes
+from shrinklab.openshift import kube, waits
 from shrinklab.openshift.placement import MANAGED, Placement
+from shrinklab.openshift.pod_setup import PodSetup
 from shrinklab.records import JsonObject
 from shrinklab.records.tuning import Trial
 from shrinklab.runtime.progress import say
@@ -75,27 +69,27 @@ def _parameter(name: str, options: list[str] | Range) -> JsonObject:
     return {"name": name, "parameterType": "double", "feasibleSpace": space}
 
 
-def recipe_container(
-    search: Search, values: JsonObject, cluster: ClusterConfig, storage: StorageConfig, has_gpu: bool
-) -> JsonObject:
+def recipe_container(search: Search, values: JsonObject, setup: PodSetup, has_gpu: bool) -> JsonObject:
     """Build the container of a recipe's trial. `values` are the flat settings that all trials share.
 
-    Katib joins a command's words into one shell line, so everything that would need quoting travels in an archive.
+    Katib joins a command's words into one shell line, so everything that would need quoting travels in variables.
     """
-    archive = io.BytesIO()
-    with tempfile.TemporaryDirectory() as name, tarfile.open(fileobj=archive, mode="w:gz") as tar:
-        folder = bundle.copy("trial", Path(name))
-        (folder / "settings.json").write_text(json.dumps(values), encoding="utf-8")
-        (folder / "requirements.txt").write_text("\n".join(bundle.pins("trial")), encoding="utf-8")
-        tar.add(folder, ".")
-    install = "" if cluster.image else "python3 -m pip install --quiet --no-deps --no-cache-dir -r requirements.txt && "
-    line = f'cd "$(mktemp -d)" && echo "$LAB_CODE" | base64 -d | tar xz && {install}python3 -m {bundle.PODS}.trial'
-    variables = {**bundle.variables(cluster), "LAB_CODE": base64.b64encode(archive.getvalue()).decode()}
-    secrets = [kube.secret_names(typed)[0] for typed in (storage.secret_name, storage.hf_token_secret) if typed]
+    launcher = {f"LAB_WORD_{index}": word for index, word in enumerate(setup.launcher("trial", reads_secret=False))}
+    words = [
+        *(f'"${name}"' for name in launcher),
+        "python3",
+        "-m",
+        "shrinklab.openshift.pods.trial",
+        *arguments(search),
+    ]
+    variables = {**setup.variables, **launcher, "LAB_SETTINGS": json.dumps(values)}
+    secrets = [
+        kube.secret_names(typed)[0] for typed in (setup.storage.secret_name, setup.storage.hf_token_secret) if typed
+    ]
     return {
-        "image": cluster.image or bundle.STOCK_IMAGE,
-        "command": ["sh", "-c", " ".join([line, *arguments(search)])],
-        "env": [{"name": key, "value": value} for key, value in variables.items()],
+        "image": setup.image,
+        "command": ["sh", "-c", " ".join(['cd "$(mktemp -d)" &&', *words])],
+        "env": kube.variables(variables),
         "envFrom": [{"secretRef": {"name": secret, "optional": True}} for secret in secrets],
         "resources": {"requests": {"cpu": "2", "memory": "12G" if has_gpu else "4G"}},
     }
@@ -109,8 +103,8 @@ def run(cluster: kube.Cluster, manifest: JsonObject, search: Search) -> list[Tri
     return found
 
 
-def create(cluster: kube.Cluster, manifest: JsonObject) -> None:
-    """Create the Experiment, unless the kit already has one of this name."""
+def require_usable(cluster: kube.Cluster) -> None:
+    """Refuse a cluster without Katib, and a project in which Katib would collect no metrics."""
     if not cluster.has("experiments"):
         raise LabError("This cluster has no Katib. Set search_runner to optuna.")
     namespace = cluster.get("namespaces", cluster.namespace) or {"metadata": {}}
@@ -118,6 +112,11 @@ def create(cluster: kube.Cluster, manifest: JsonObject) -> None:
         raise LabError(
             f"Katib would collect no metrics here. Run: kubectl label namespace {cluster.namespace} {LABEL}=enabled"
         )
+
+
+def create(cluster: kube.Cluster, manifest: JsonObject) -> None:
+    """Create the Experiment, unless the kit already has one of this name."""
+    require_usable(cluster)
     existing = cluster.get("experiments", manifest["metadata"]["name"])
     if not (existing and kube.is_ours(existing)):
         cluster.apply(manifest)
@@ -163,9 +162,9 @@ def follow(cluster: kube.Cluster, name: str, search: Search) -> list[Trial]:
         if (current := cluster.get("experiments", name)) is None:
             raise LabError(f"The Experiment {name} has been deleted. Start the search again.")
         found = trials(cluster, name, search)
-        waits = map(nodes.why_waiting, cluster.find("pods", f"{kube.OURS},job-name"))
+        reasons = waits.reasons(cluster, cluster.find("pods", f"{kube.OURS},job-name"))
         line = " ".join(
-            [f"{name}: {sum(t.state != 'running' for t in found)} of {search.max_trials} trials ended.", *waits]
+            [f"{name}: {sum(t.state != 'running' for t in found)} of {search.max_trials} trials ended.", *reasons]
         )
         if line != said:
             say(said := line)

@@ -15,10 +15,14 @@ import urllib3
 import yaml
 
 from shrinklab.errors import LabError
+from shrinklab.openshift.bootstrap import ACCOUNT as ACCOUNT
+from shrinklab.openshift.bootstrap import resource_name as resource_name
+from shrinklab.openshift.bootstrap import secret_names as secret_names
 from shrinklab.openshift.placement import MANAGED
 from shrinklab.records import JsonObject
+from shrinklab.runtime.progress import say
+from shrinklab.storage.connection import ca_bundle_from
 
-ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 GROUPS = {
     "deployments": "apps/v1",
     "jobs": "batch/v1",
@@ -68,6 +72,8 @@ class Cluster:
         except kubernetes.config.ConfigException:
             raise LabError("There is no cluster to talk to. Run this in a workbench, or `oc login` first.") from None
         self.namespace = namespace or own or "default"
+        # `oc login` may write no CA, and the client would then trust only its own bundle, not the workbench's.
+        self.config.ssl_ca_cert = self.config.ssl_ca_cert or ca_bundle_from(os.environ)
         self._client = kubernetes.client.ApiClient(self.config)
 
     @property
@@ -78,10 +84,20 @@ class Cluster:
         """Send one request. Returns None if the object, or its kind, does not exist."""
         group = f"apis/{GROUPS[plural]}" if plural in GROUPS else "api/v1"
         scope = "" if plural in CLUSTER_WIDE else f"/namespaces/{self.namespace}"
+        try:
+            return self._request(method, f"/{group}{scope}/{plural}/{name}".rstrip("/"), body, query)
+        except Forbidden:
+            # Kubernetes authorizes before it routes, so a kind that the cluster lacks is refused, not reported missing.
+            offered = (self._request("GET", f"/{group}", None, {}) or {}).get("resources", ())
+            if any(resource["name"] == plural for resource in offered):
+                raise
+            return None
+
+    def _request(self, method: str, path: str, body: Any, query: dict[str, str]) -> JsonObject | None:
         kind = "application/apply-patch+yaml" if method == "PATCH" else "application/json"
         try:
             response = self._client.call_api(
-                f"/{group}{scope}/{plural}/{name}".rstrip("/"),
+                path,
                 method,
                 query_params=list(query.items()),
                 header_params={"Content-Type": kind},
@@ -95,6 +111,8 @@ class Cluster:
         except kubernetes.client.ApiException as error:
             if error.status == 404:
                 return None
+            if error.status == 0:  # the client's way to report a failure of TLS
+                raise self._unreachable() from error
             reason = (
                 json.loads(error.body).get("message") if str(error.body).lstrip("b'").startswith("{") else error.reason
             )
@@ -102,11 +120,15 @@ class Cluster:
                 raise Forbidden(
                     f"The cluster refuses: {reason}. `oc login` as a user who may, or ask for the right."
                 ) from None
-            raise LabError(f"The cluster refuses {plural}/{name}: {reason}") from None
+            raise LabError(f"The cluster refuses {path.split('/namespaces/')[-1]}: {reason}") from None
         except urllib3.exceptions.HTTPError as error:
-            raise LabError(
-                f"Cannot reach the cluster at {self.config.host}. Check the network, or `oc login`."
-            ) from error
+            raise self._unreachable() from error
+
+    def _unreachable(self) -> LabError:
+        return LabError(
+            f"Cannot reach the cluster at {self.config.host}. Check the network, or `oc login`. "
+            "If its certificate is from a private CA, point SSL_CERT_FILE at that CA's file."
+        )
 
     def within(self, namespace: str) -> "Cluster":
         """Return a client for another project, which shares this one's connections."""
@@ -120,8 +142,8 @@ class Cluster:
     def has(self, plural: str) -> bool:
         return self._call("GET", plural, limit="1") is not None
 
-    def find(self, plural: str, labels: str = "") -> list[JsonObject]:
-        return (self._call("GET", plural, labelSelector=labels) or {}).get("items", [])
+    def find(self, plural: str, labels: str = "", fields: str = "") -> list[JsonObject]:
+        return (self._call("GET", plural, labelSelector=labels, fieldSelector=fields) or {}).get("items", [])
 
     def apply(self, manifest: JsonObject) -> JsonObject:
         """Create or update. An object of that name that the kit did not make is left alone."""
@@ -150,10 +172,11 @@ class Cluster:
 
 
 def offers_kind(namespace: str, plural: str) -> bool:
-    """Tell whether there is a cluster, it knows this kind, and we may list it."""
+    """Tell whether there is a cluster, it knows this kind, and we may list it. Prints why, if it would not answer."""
     try:
         return available() and Cluster(namespace).has(plural)
-    except LabError:
+    except LabError as error:
+        say(f"Not using the cluster. {error}")
         return False
 
 
@@ -177,20 +200,14 @@ def manifest(
     return {"apiVersion": GROUPS.get(plural_of(kind), "v1"), "kind": kind, "metadata": metadata, **fields}
 
 
+def variables(values: Mapping[str, object]) -> list[JsonObject]:
+    """Build a container's `env`. Kubernetes would expand $(NAME) in a value, so each dollar sign is doubled."""
+    return [{"name": name, "value": str(value).replace("$", "$$")} for name, value in values.items()]
+
+
 def as_yaml(manifests: Iterable[JsonObject]) -> str:
     return yaml.safe_dump_all(json.loads(json.dumps(list(manifests))), sort_keys=False, width=120)  # with no aliases
 
 
 def is_ours(resource: JsonObject) -> bool:
     return MANAGED.items() <= resource["metadata"].get("labels", {}).items()
-
-
-def resource_name(display_name: str) -> str:
-    """Turn a display name into an object's name, as the dashboard does: "Minio - models" is `minio-models`."""
-    return re.sub("-+", "-", re.sub("[^a-z0-9-]", "", re.sub(r"\s", "-", display_name.strip().lower()))).strip("-")
-
-
-def secret_names(typed: str) -> list[str]:
-    """List the Secrets that a Secret's name or a connection's display name may mean, likeliest first."""
-    exact = [typed] if re.fullmatch(r"[a-z0-9][a-z0-9.-]*", typed) else []
-    return list(dict.fromkeys([*exact, resource_name(typed), f"aws-connection-{resource_name(typed)}"]))

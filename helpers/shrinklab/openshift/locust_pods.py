@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from shrinklab.errors import LabError
 from shrinklab.loadtest.locust_master import LOCUSTFILE, Master
-from shrinklab.openshift import kserve, kube, nodes
+from shrinklab.openshift import kube, waits
 from shrinklab.openshift.placement import MANAGED
 from shrinklab.records import JsonObject
 from shrinklab.runtime import kit, programs
@@ -60,10 +60,10 @@ def running(namespace: str, workers: int) -> Iterator[Master]:
         cluster.apply(manifest)
 
     def why_not() -> str:
-        return " ".join(map(nodes.why_waiting, cluster.find("pods", f"app={NAME}")))
+        return " ".join(waits.reasons(cluster, cluster.find("pods", f"app={NAME}")))
 
     url = address(cluster.namespace)
-    kserve.wait_for(lambda: programs.answers(f"{url}/metrics"), why_not, "Locust", 600)
+    waits.wait_for(lambda: programs.answers(f"{url}/metrics"), why_not, "Locust", 600)
     yield Master(url, workers)
 
 

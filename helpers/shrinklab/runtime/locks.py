@@ -4,6 +4,8 @@ from pathlib import Path
 
 from shrinklab.runtime import kit
 
+ALL = (kit.LOCK,)
+
 
 def for_this_machine() -> Path:
     return kit.LOCK

@@ -46,7 +46,7 @@ class Connection:
             endpoint = f"https://{endpoint}"
         if endpoint and not re.fullmatch(r"https?://[^\s@]+", endpoint):
             raise LabError("AWS_S3_ENDPOINT should look like https://host:port, with no keys or spaces in it.")
-        ca_bundle = next(filter(None, (variables.get(name, "").strip() for name in CA_VARIABLES)), None)
+        ca_bundle = ca_bundle_from(variables)
         token = variables.get("AWS_SESSION_TOKEN") or None
         return cls(
             endpoint.rstrip("/") or None,
@@ -145,6 +145,11 @@ class Connection:
             self.delete([key])
         if returned != body:
             raise LabError(f"{self.endpoint} returned other bytes than it was given. Check AWS_S3_ENDPOINT.")
+
+
+def ca_bundle_from(variables: Mapping[str, str]) -> str | None:
+    """Return the file of trusted CAs that a workbench or a pod was given, if any."""
+    return next(filter(None, (variables.get(name, "").strip() for name in CA_VARIABLES)), None)
 
 
 def join(*parts: str) -> str:

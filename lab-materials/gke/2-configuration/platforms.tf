@@ -15,9 +15,10 @@ resource "helm_release" "kserve_crd" {
   create_namespace = true
 }
 
+# From v0.17 this chart holds no runtimes. Earlier ones create theirs before the webhook that must admit them is up.
 resource "helm_release" "kserve" {
   name       = "kserve"
-  chart      = "oci://ghcr.io/kserve/charts/kserve"
+  chart      = "oci://ghcr.io/kserve/charts/kserve-resources"
   version    = var.versions.kserve
   namespace  = helm_release.kserve_crd.namespace
   depends_on = [helm_release.cert_manager]
@@ -26,9 +27,11 @@ resource "helm_release" "kserve" {
 }
 
 # Kubeflow publishes kustomize folders rather than charts. Their Services are all ClusterIP.
+# A new disk belongs to root and the steps run as another user, so Argo is told to give each run's pods an fsGroup.
 resource "terraform_data" "kubeflow" {
   triggers_replace = {
     CONTEXT   = var.context
+    ARGO      = jsonencode({ data = { workflowDefaults = yamlencode({ spec = { securityContext = { fsGroup = 1001 } } }) } })
     CRDS      = "github.com/kubeflow/pipelines/manifests/kustomize/cluster-scoped-resources?ref=${var.versions.pipelines}"
     PIPELINES = "github.com/kubeflow/pipelines/manifests/kustomize/env/platform-agnostic?ref=${var.versions.pipelines}"
     KATIB     = "github.com/kubeflow/katib/manifests/v1beta1/installs/katib-standalone?ref=${var.versions.katib}"
@@ -41,6 +44,7 @@ resource "terraform_data" "kubeflow" {
       kubectl --context "$CONTEXT" apply -k "$CRDS"
       kubectl --context "$CONTEXT" wait --for condition=established crd/applications.app.k8s.io
       kubectl --context "$CONTEXT" apply -k "$PIPELINES"
+      kubectl --context "$CONTEXT" -n kubeflow patch configmap workflow-controller-configmap --type merge -p "$ARGO"
       kubectl --context "$CONTEXT" apply -k "$KATIB"
     EOT
   }

@@ -19,5 +19,5 @@ variable "namespace" {
 
 variable "versions" {
   type    = object({ cert_manager = string, kserve = string, pipelines = string, katib = string })
-  default = { cert_manager = "v1.17.2", kserve = "v0.15.2", pipelines = "2.14.3", katib = "v0.19.0" }
+  default = { cert_manager = "v1.17.2", kserve = "v0.17.1", pipelines = "2.16.1", katib = "v0.19.0" }
 }

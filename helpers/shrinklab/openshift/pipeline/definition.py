@@ -13,24 +13,31 @@ from typing import Any
 import yaml
 from kfp import compiler, dsl, kubernetes
 
+from shrinklab.api.common import on_this_machine
 from shrinklab.config.cluster import ClusterConfig
 from shrinklab.config.settings import Settings, field_of, names_in
 from shrinklab.errors import LabError
+from shrinklab.openshift import kube, volumes
 from shrinklab.openshift.kube import secret_names
 from shrinklab.openshift.pipeline import steps
 from shrinklab.openshift.placement import PVC_SUFFIX, Placement
+from shrinklab.openshift.pod_setup import PodSetup
 from shrinklab.openshift.pods import check, environment
 from shrinklab.storage.atomic import writing
 
 NAME = "shrinklab-quantization"
 MOUNTS = {environment.VOLUME: "/mnt/volume", environment.CONNECTION: "/mnt/connection"}
 GROUPS = ("model", "recipe", "calibration", "evaluation", "verdict", "data", "storage", "placement", "volume")
-PARAMETERS = ("profile", "output_path", *names_in(*GROUPS))
+PARAMETERS = ("output_path", "wheel_url", *names_in(*GROUPS))
 # What the first step works out for the later ones.
 RESOLVED = {"settings": str, "secret": str, "accelerator": str, "count": str}
 RESOLVED_JSON: dict[str, type] = {"selector": dict, "volume_selector": dict, "taints": list}
 # OpenShift AI 2.19 cannot take these as run parameters.
 BAKED_IN = ("secret_name", *names_in("placement"))
+
+
+def setup_of(settings: Settings) -> PodSetup:
+    return PodSetup(settings.cluster, settings.storage)
 
 
 class Run:
@@ -52,8 +59,8 @@ class Run:
 
     def step(self, function: Callable[..., Any], gpu: bool = False) -> Any:
         """Add one of the kit's steps. One with no GPU is placed too, so that the volume is in the GPU's zone."""
-        task = steps.component(function, self._settings.cluster)(settings=self.settings)
-        steps.prepare(task, function.__name__, self._settings.cluster)
+        task = steps.component(function, setup_of(self._settings))(settings=self.settings)
+        steps.prepare(task, function.__name__, setup_of(self._settings))
         kubernetes.mount_pvc(task, self.volume, MOUNTS[environment.VOLUME])
         kubernetes.use_secret_as_volume(task, self.secret, MOUNTS[environment.CONNECTION])
         for name, path in MOUNTS.items():
@@ -79,12 +86,27 @@ def arguments(settings: Settings) -> dict[str, Any]:
         check.for_pipeline(settings).values(),
         BAKED_IN if settings.cluster.openshift_ai == "2.19" else (),
     )
+    baked_in += ("wheel_url",) if settings.cluster.image else ()
     as_text = {name: "auto" if values[name] is None else str(values[name]) for name in PARAMETERS}
     return {
         name: as_text[name] if field_of(name).default is None else values[name]
         for name in PARAMETERS
         if name not in baked_in
     }
+
+
+def with_volume_fitted(settings: Settings) -> Settings:
+    """Return the settings with a storage class and an access mode that the cluster has, if there is one to ask."""
+    if not kube.offers_kind(settings.cluster.namespace, "persistentvolumeclaims"):
+        return settings
+    return settings.replace(**volumes.fitted(kube.Cluster(settings.cluster.namespace), settings.volume))
+
+
+def _default_settings(settings: Settings) -> Settings:
+    """Return the workshop profile, with each of this lab's own settings that a pod can use."""
+    local = {"profile", "workspace", "output_path", *on_this_machine(settings)}
+    own = {name: value for name, value in settings.given().items() if name not in local}
+    return with_volume_fitted(Settings.of(profile="workshop", **own))
 
 
 def _parameters(types: Mapping[str, type], defaults: Mapping[str, Any] = {}) -> list[inspect.Parameter]:
@@ -103,10 +125,11 @@ def _pipeline(
 
 
 def build(settings: Settings, wire: Callable[[Run], Any] = wiring, extra: Mapping[str, Any] = {}) -> Any:
-    """Build the pipeline, with the workshop profile's defaults. `extra` adds run parameters, each with its default."""
-    fixed = {name: value for name, value in settings.given().items() if name in (*names_in("cluster"), *BAKED_IN)}
-    settings = Settings.of(profile="workshop", **fixed)
-    defaults = arguments(settings)
+    """Build the pipeline, with defaults that work in this lab. `extra` adds run parameters, each with its default."""
+    settings = _default_settings(settings)
+    defaults, setup = arguments(settings), setup_of(settings)
+    if defaults["output_path"] != check.DEFAULT_OUTPUT:  # the name must follow the run's model and type
+        defaults["output_path"] = "auto"
     types = {name: type(value) for name, value in {**defaults, **extra}.items()}
     resolved = {**RESOLVED, **RESOLVED_JSON}
     handed = _parameters({"volume": str, **resolved, **{name: types[name] for name in extra}})
@@ -121,12 +144,10 @@ def build(settings: Settings, wire: Callable[[Run], Any] = wiring, extra: Mappin
     middle = _pipeline("on-volume", on_volume, handed)
     inputs = _parameters({name: type(value) for name, value in {**defaults, **baked}.items()})
     outputs = [p for p in inspect.signature(steps.check).parameters.values() if p.name not in PARAMETERS]
-    first = steps.component(steps.with_signature(steps.check, outputs + inputs), settings.cluster)
+    first = steps.component(steps.with_signature(steps.check, outputs + inputs), setup)
 
     def outer(channels: dict[str, Any]) -> None:
-        checked = steps.prepare(
-            first(**{name: channels[name] for name in defaults}, **baked), "check", settings.cluster
-        ).outputs
+        checked = steps.prepare(first(**{name: channels[name] for name in defaults}, **baked), "check", setup).outputs
         volume = kubernetes.CreatePVC(
             pvc_name_suffix=PVC_SUFFIX,
             size=checked["size"],
@@ -141,13 +162,13 @@ def build(settings: Settings, wire: Callable[[Run], Any] = wiring, extra: Mappin
     return _pipeline(NAME, outer, _parameters(types, {**defaults, **extra}), doc)
 
 
-def smoke_check(config: ClusterConfig, placements: Mapping[str, Placement]) -> Any:
+def smoke_check(setup: PodSetup, placements: Mapping[str, Placement]) -> Any:
     """Build a pipeline with a step for each placement, which reports its device and fails if there is none."""
 
     def body(_: dict[str, Any]) -> None:
         for name, placement in placements.items():
-            task = steps.component(steps.probe, config)(resource=placement.resource, count=placement.count)
-            steps.place(steps.prepare(task.set_display_name(name), "probe", config), placement)
+            task = steps.component(steps.probe, setup)(resource=placement.resource, count=placement.count)
+            steps.place(steps.prepare(task.set_display_name(name), "probe", setup), placement)
 
     return _pipeline("shrinklab-smoke-check", body, [])
 
@@ -174,4 +195,5 @@ def _without_new_fields(node: Any) -> Any:
 
 
 def compile_to(path: Path, settings: Settings) -> Path:
+    """Write the quantization pipeline's YAML. To run on a cluster, it also needs `PodSetup.provide`."""
     return write(build(settings), path, settings.cluster)

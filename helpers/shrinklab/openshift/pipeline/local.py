@@ -48,7 +48,7 @@ def delete_volume() -> None:
     shutil.rmtree(os.environ["LAB_VOLUME"])
 
 
-def adapt(compiled: Path, folders: Mapping[str, Path], install: bool) -> str:
+def adapt(compiled: Path, folders: Mapping[str, Path]) -> str:
     """Return the compiled YAML with local stand-ins for its volume steps, mounts and images."""
     spec = next(yaml.safe_load_all(compiled.read_bytes()))
     stubs = {"argostub/createpvc": create_volume, "argostub/deletepvc": delete_volume}
@@ -57,9 +57,12 @@ def adapt(compiled: Path, folders: Mapping[str, Path], install: bool) -> str:
         if stub := stubs.get(container["image"]):
             made = dsl.component(stub, base_image="python", install_kfp_package=False).component_spec.implementation
             container.update(command=made.container.command, args=made.container.args)
-        if not install and "pip install" in container["command"][2]:
-            container["command"] = container["command"][3:]
-        kept = {item["name"]: item["value"] for item in container.get("env", []) if item["name"] != "HOME"}
+        container["command"] = container["command"][container["command"].index("sh") :]  # nothing is installed
+        kept = {
+            item["name"]: item["value"]
+            for item in container.get("env", [])
+            if item["name"] not in ("HOME", "LAB_IN_POD")
+        }
         container["env"] = [{"name": name, "value": str(value)} for name, value in {**kept, **folders}.items()]
         container["image"] = "python"
     for graph in (spec["root"], *spec["components"].values()):
@@ -68,10 +71,8 @@ def adapt(compiled: Path, folders: Mapping[str, Path], install: bool) -> str:
     return yaml.safe_dump(spec)
 
 
-def run(
-    compiled: Path, arguments: Mapping[str, Any], storage: StorageConfig, workspace: Workspace, install: bool = False
-) -> PipelineRun:
-    """Run a compiled pipeline. With `install`, each step runs its own pip command in a new environment."""
+def run(compiled: Path, arguments: Mapping[str, Any], storage: StorageConfig, workspace: Workspace) -> PipelineRun:
+    """Run a compiled pipeline. Its steps use this environment."""
     with workspace.lock(".pipeline"), minio.connect(workspace) as s3, tempfile.TemporaryDirectory() as secrets:
         folder = workspace.root / "runs" / "pipeline"
         shutil.rmtree(folder, ignore_errors=True)
@@ -86,8 +87,8 @@ def run(
             environment.CONNECTION: connection,
             environment.SECRETS: Path(secrets),
         }
-        write_text(folder / "pipeline.yaml", adapt(compiled, mounts, install))
-        write_json(folder / "run.json", {"arguments": arguments, "install": install})
+        write_text(folder / "pipeline.yaml", adapt(compiled, mounts))
+        write_json(folder / "run.json", arguments)
         log, started = folder / "run.log", time.monotonic()
         with programs.running([sys.executable, "-u", "-m", __name__, folder], log) as process:
             for line in programs.follow(process, log):
@@ -104,6 +105,5 @@ def run(
 
 if __name__ == "__main__":
     home = Path(sys.argv[1])
-    request = read_json(home / "run.json")
-    local.init(local.SubprocessRunner(use_venv=request["install"]), str(home / "outputs"), str(home / "scratch"))
-    components.load_component_from_file(str(home / "pipeline.yaml"))(**request["arguments"])
+    local.init(local.SubprocessRunner(use_venv=False), str(home / "outputs"), str(home / "scratch"))
+    components.load_component_from_file(str(home / "pipeline.yaml"))(**read_json(home / "run.json"))

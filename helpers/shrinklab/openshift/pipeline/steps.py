@@ -3,21 +3,16 @@
 # mypy: disable-error-code="valid-type"
 
 import inspect
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from kfp import dsl, kubernetes
 from kfp.dsl import HTML, Metrics, Output
 
-from shrinklab.config.cluster import ClusterConfig
-from shrinklab.openshift import bundle
 from shrinklab.openshift.placement import MANAGED, Placement
+from shrinklab.openshift.pod_setup import STEP_REQUESTS, PodSetup
 
 RETRIES = 2
-# CPU and memory that each step requests. Memory allows for a 2B model.
-REQUESTS = {"quantize": ("2", "12G"), "evaluate": ("2", "10G")}
 
 
 def check(
@@ -87,25 +82,20 @@ def with_signature(function: Callable[..., Any], parameters: list[inspect.Parame
     return function
 
 
-def component(function: Callable[..., Any], config: ClusterConfig) -> Any:
-    """Build a step with its code inside, and the command that installs its packages unless `image` has them."""
-    pins = [] if config.image else bundle.pins(function.__name__)
-    with tempfile.TemporaryDirectory() as folder:
-        return dsl.component(
-            function,
-            base_image=config.image or bundle.STOCK_IMAGE,
-            embedded_artifact_path=str(bundle.copy(function.__name__, Path(folder))),
-            packages_to_install=["--no-deps", "--no-cache-dir", *pins] if pins else [],
-            install_kfp_package=not config.image,
-        )
+def component(function: Callable[..., Any], setup: PodSetup) -> Any:
+    """Build a step whose container first installs the kit, unless its image has it."""
+    made = dsl.component(function, base_image=setup.image, install_kfp_package=False)
+    container = made.component_spec.implementation.container
+    container.command = [*setup.launcher(function.__name__), *container.command]
+    return made
 
 
-def prepare(task: Any, step: str, config: ClusterConfig) -> Any:
+def prepare(task: Any, step: str, setup: PodSetup) -> Any:
     """Set a task's resources, retries and labels. Caching is off: a cached download would leave the volume empty."""
-    cpu, memory = REQUESTS.get(step, ("500m", "2G"))
+    cpu, memory = STEP_REQUESTS.get(step, ("500m", "2G"))
     task.set_caching_options(False).set_cpu_request(cpu).set_memory_request(memory)
     task.set_retry(RETRIES, backoff_duration="10s", backoff_factor=2, backoff_max_duration="86400s")
-    for name, value in bundle.variables(config).items():
+    for name, value in setup.variables.items():
         task.set_env_variable(name, value)
     for key, value in MANAGED.items():
         kubernetes.add_pod_label(task, key, value)

@@ -12,59 +12,48 @@ import kfp_server_api
 import urllib3
 
 from shrinklab.api.common import require_readable_by_pods
-from shrinklab.config.cluster import ClusterConfig
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError
-from shrinklab.openshift import kube, nodes
+from shrinklab.openshift import kserve, kube, volumes, waits, wheel
 from shrinklab.openshift.pipeline import definition, local
+from shrinklab.openshift.placement import PVC_SUFFIX
+from shrinklab.openshift.pod_setup import PodSetup
 from shrinklab.records.pipeline import PipelineRun
 from shrinklab.runtime.progress import say
-from shrinklab.storage.connection import CA_VARIABLES
+from shrinklab.storage.connection import ca_bundle_from
 from shrinklab.storage.workspace import Workspace
 
 POLL_SECONDS = 5
+VOLUME_SECONDS = 45  # how long a provisioner may keep failing before the run is stopped
+WAIT_SECONDS = 1800  # how long a run may be held up for any other cause before `submit` stops following it
 FINAL = ("SUCCEEDED", "FAILED", "CANCELED", "SKIPPED")
 
 
 def submit(settings: Settings, here: bool = False, compiled: Path | None = None) -> PipelineRun:
     """Run the quantization pipeline with these settings as its parameters: on the cluster, or `here`."""
-    workspace, arguments = Workspace(settings.workspace), definition.arguments(settings)
+    workspace = Workspace(settings.workspace)
+    if not here:
+        require_readable_by_pods(settings)
     compiled = compiled or definition.compile_to(workspace.folder("runs") / f"{definition.NAME}.yaml", settings)
     if here:
-        return local.run(compiled, arguments, settings.storage, workspace)
-    require_readable_by_pods(settings)
-    if "storage_class" not in settings.given_names:
-        arguments["storage_class"] = _storage_class(
-            kube.Cluster(settings.cluster.namespace), arguments["storage_class"]
-        )
-    return run_on_server(compiled, arguments, settings.cluster, workspace)
+        return local.run(compiled, definition.arguments(settings), settings.storage, workspace)
+    volumes.make_room(kube.Cluster(settings.cluster.namespace))
+    arguments = definition.arguments(definition.with_volume_fitted(settings))
+    return run_on_server(compiled, arguments, definition.setup_of(settings), workspace)
 
 
-def _storage_class(cluster: kube.Cluster, usual: str) -> str:
-    """Return the usual class if the cluster has it, and else its default, which a pipeline cannot ask for."""
-    try:
-        classes = {
-            item["metadata"]["name"]: item["metadata"].get("annotations", {}) for item in cluster.find("storageclasses")
-        }
-    except kube.Forbidden:
-        return usual
-    defaults = [
-        name
-        for name, annotations in classes.items()
-        if annotations.get("storageclass.kubernetes.io/is-default-class") == "true"
-    ]
-    return usual if usual in classes or not defaults else defaults[0]
-
-
-def run_on_server(
-    compiled: Path, arguments: Mapping[str, Any], config: ClusterConfig, workspace: Workspace
-) -> PipelineRun:
-    """Upload a new version, start a run of it, and report each change until it ends."""
+def run_on_server(compiled: Path, arguments: Mapping[str, Any], setup: PodSetup, workspace: Workspace) -> PipelineRun:
+    """Store the wheel, upload a new version, start a run of it, and report each change until it ends."""
+    config = setup.cluster
     cluster = kube.Cluster(config.namespace)
+    try:
+        setup.store_wheel()
+    except LabError:  # from outside the cluster, the project's own connection may still reach the bucket
+        wheel.build().store(kserve.find_connection(cluster, setup.storage.secret_name)[1], setup.storage.s3_prefix)
     url = config.pipeline_url or _route(cluster)
     name = kfp.components.load_component_from_file(str(compiled)).name
     version_name = f"{name}-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
-    ca_bundle = next(filter(None, map(os.environ.get, CA_VARIABLES)), None)
+    ca_bundle = ca_bundle_from(os.environ)
     try:
         with workspace.quiet():
             client = kfp.Client(url, existing_token=cluster.token, namespace=cluster.namespace, ssl_ca_cert=ca_bundle)
@@ -98,19 +87,32 @@ def _route(cluster: kube.Cluster) -> str:
 
 
 def _follow(client: Any, run_id: str, cluster: kube.Cluster) -> str:
+    """Print each change of a run and each cause of a wait, and return its final state. A hopeless wait ends it."""
     said: set[str] = set()
+    held, since = (False, False), time.monotonic()  # whether it is waiting, and whether for a volume
     while True:
         run = client.get_run(run_id)
         tasks = (run.run_details and run.run_details.task_details) or ()
         lines = [f"{task.display_name}: {task.state}" for task in tasks if "driver" not in task.display_name]
         try:
-            lines += filter(None, map(nodes.why_waiting, cluster.find("pods", f"pipeline/runid={run_id}")))
+            pods = cluster.find("pods", f"pipeline/runid={run_id}")
+            reasons, no_volume = waits.reasons(cluster, pods), waits.volume_failures(cluster, pods)
         except kube.Forbidden:
+            reasons, no_volume = [], []
             lines.append("This account may not list pods, so waits cannot be explained.")
-        for line in [*lines, f"Run: {run.state}"]:
+        for line in [*lines, *(reasons if run.state not in FINAL else ()), f"Run: {run.state}"]:
             if line not in said:
                 said.add(line)
                 say(line)
         if run.state in FINAL:
             return run.state
+        if (bool(reasons), bool(no_volume)) != held:
+            held, since = (bool(reasons), bool(no_volume)), time.monotonic()
+        if no_volume and time.monotonic() - since > VOLUME_SECONDS:
+            client.terminate_run(run_id)
+            for name in {claim for pod in pods for claim in waits.claims_of(pod) if claim.endswith(PVC_SUFFIX)}:
+                cluster.delete("persistentvolumeclaims", name)  # a terminated run skips its exit handler
+            raise LabError(f"The run was stopped. {no_volume[0]}")
+        if reasons and time.monotonic() - since > WAIT_SECONDS:
+            raise LabError(f"The run is still waiting, and will carry on if it can. {' '.join(reasons)}")
         time.sleep(POLL_SECONDS)

@@ -5,7 +5,8 @@ import os
 import tempfile
 from typing import Any
 
-from shrinklab.config.settings import GROUP_OF, Settings
+from shrinklab.config.base import is_unset
+from shrinklab.config.settings import GROUP_OF, PROFILES, Settings, field_of
 from shrinklab.data.reader import DataReader
 from shrinklab.errors import LabError
 from shrinklab.openshift.placement import Placement
@@ -20,11 +21,13 @@ DEFAULT_OUTPUT = "granite-int8-pipeline"
 
 def run(parameters: dict[str, Any]) -> dict[str, Any]:
     """Check the run's parameters, and return the values that the later steps take."""
-    given = {name: value for name, value in parameters.items() if name in GROUP_OF}
+    # A blank takes the workshop profile's value where the setting has no meaning for `auto` of its own.
+    given = {name: value for name, value in PROFILES["workshop"].items() if field_of(name).is_required()}
+    given |= {name: value for name, value in parameters.items() if name in GROUP_OF and not is_unset(value)}
     if given.get("output_path") == DEFAULT_OUTPUT:  # another model or type must not be stored under this name
         del given["output_path"]
     with tempfile.TemporaryDirectory() as scratch:
-        settings = for_pipeline(Settings.of(**given, workspace=scratch))
+        settings = for_pipeline(Settings.of(**given, profile="quick", workspace=scratch))
         Placement.of(settings.placement).require_able_to_quantize()
         secret, values = secrets.find("secret_name", settings.storage.secret_name)
         if Connection.from_variables(values) is None:

@@ -28,4 +28,14 @@ run "private_and_kept" {
     condition     = yamldecode(helm_release.kserve.values[0]).kserve.controller.gateway.disableIngressCreation
     error_message = "KServe would open models to the internet."
   }
+
+  assert {
+    condition     = yamldecode(jsondecode(terraform_data.kubeflow.triggers_replace.ARGO).data.workflowDefaults).spec.securityContext.fsGroup > 0
+    error_message = "A pipeline's steps could not write to a new disk."
+  }
+
+  assert {
+    condition     = var.versions.pipelines != "2.14.3" && endswith(helm_release.kserve.chart, "/kserve-resources")
+    error_message = "KFP 2.14.3 needs a MinIO image that is gone, and KServe's older chart races its own webhook."
+  }
 }
