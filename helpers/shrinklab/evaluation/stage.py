@@ -32,7 +32,7 @@ def evaluate(
 ) -> Evaluation:
     """Measure both models, one in memory at a time. A failing verdict is returned, not raised."""
     with workspace.step("Tokenizing the held-out text"):
-        from shrinklab.evaluation import task_results, with_vllm
+        from shrinklab.evaluation import task_results
         from shrinklab.evaluation.cached_model import QUESTIONS, CachedModel
         from shrinklab.models import loading
 
@@ -41,14 +41,17 @@ def evaluate(
         loading.require_same_tokenizer(checkpoint.path, tokenizer)
         rows = heldout.tokenize(tokenizer, loading.load_config(source.path))
 
-    with CachedModel("Base", source.path, source.digest, tokenizer, workspace) as base:
-        reference, base_answers, base_results = base.reference(rows), base.answers(), task_results.results(base, tasks)
-    with CachedModel("Quantized", checkpoint.path, checkpoint.digest, tokenizer, workspace) as quantized:
-        closeness, answers, results = (
-            quantized.closeness(rows, reference),
-            quantized.answers(),
-            task_results.results(quantized, tasks),
-        )
+    base = CachedModel("Base", source.path, source.digest, tokenizer, workspace)
+    quantized = CachedModel("Quantized", checkpoint.path, checkpoint.digest, tokenizer, workspace)
+    # vLLM has the GPU before this process loads a model. It starts with the checkpoint, which it is likelier to refuse.
+    served = task_results.from_vllm([quantized, base], tasks)
+    with base:
+        reference, base_answers = base.reference(rows), base.answers()
+        base_results = task_results.results(base, tasks, served)
+    with quantized:
+        closeness, answers = quantized.closeness(rows, reference), quantized.answers()
+        results = task_results.results(quantized, tasks, served)
+    engines = {task.name: served.engine(task) for task in tasks}
 
     limits = config.over(SCHEMES[checkpoint.plan.quantization_type].limits)
     scores = [
@@ -64,7 +67,9 @@ def evaluate(
         plan=checkpoint.plan,
         bytes=checkpoint.bytes,
         base_bytes=source.bytes,
-        engine=with_vllm.engine(),
+        engine=" and ".join(sorted(set(engines.values()))) or task_results.TRANSFORMERS,
+        task_engines=engines,
+        engine_fallback=served.fallback,
         device=device.name(),
         bos=tokens.bos_policy(tokenizer),
         base_reused=not base.computed,

@@ -47,6 +47,11 @@ class Task:
     def name(self) -> str:
         return self.spec.name
 
+    @property
+    def generates(self) -> bool:
+        """Whether the model writes every answer, and is never asked how likely a given one is."""
+        return all(member.config.output_type == "generate_until" for member in self.members.values())
+
 
 def specs(config: EvaluationConfig, data_dir: str) -> list[TaskSpec]:
     return [TaskSpec(name, config.eval_limit, config.num_fewshot, data_dir) for name in config.tasks]

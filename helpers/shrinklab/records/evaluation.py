@@ -129,6 +129,8 @@ class Evaluation(StageResult):
     base: ModelIdentity | None = None  # format 1 has none of these three
     data: EvaluationData | None = None
     device: str | None = None
+    task_engines: dict[str, str] = {}  # the engine that scored both models, by task
+    engine_fallback: str = ""  # why transformers generated the answers, where vLLM would have been faster
 
     def require_pass(self) -> None:
         """Raise VerdictFailed unless the verdict is a pass."""

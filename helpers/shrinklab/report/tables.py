@@ -18,15 +18,17 @@ from shrinklab.records.tuning import Tuning
 class Table:
     title: str
     rows: Sequence[Mapping[str, Any]]
+    note: str = ""  # shown below the rows
 
     def _cells(self) -> list[list[str]]:
         columns = list(dict.fromkeys(name for row in self.rows for name in row))
         return [columns, *([_text(row.get(name)) for name in columns] for row in self.rows)]
 
     def __repr__(self) -> str:
-        cells = [["".join(c if c.isprintable() else " " for c in cell) for cell in row] for row in self._cells()]
+        cells = [list(map(_printable, row)) for row in self._cells()]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        lines = ("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells)
+        lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) for row in cells]
+        lines.append(_printable(self.note))
         return "\n".join([self.title, *(f"  {line}".rstrip() for line in lines if line.strip())])
 
     def _repr_html_(self) -> str:
@@ -39,12 +41,17 @@ class Table:
             )
 
         head, *body = self._cells()
+        note = f"<p>{escape(self.note)}</p>" if self.note else ""
         # The classes stop Jupyter from reading text between dollar signs as a formula.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(self.title)}</b></p><table>'
             f"<thead>{line('th', head) if any(head) else ''}</thead>"
-            f"<tbody>{''.join(line('td', row) for row in body)}</tbody></table></div>"
+            f"<tbody>{''.join(line('td', row) for row in body)}</tbody></table>{note}</div>"
         )
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _text(value: Any) -> str:
@@ -122,7 +129,10 @@ def scores(record: Evaluation) -> Table:
         }
         for score in record.scores
     ]
-    return Table(f"Tasks, by lm-eval on {record.engine} ({record.bos})" if rows else "No task was run", rows)
+    if len(set(record.task_engines.values())) > 1:
+        rows = [row | {"engine": record.task_engines[str(row["task"])]} for row in rows]
+    title = f"Tasks, by lm-eval on {record.engine} ({record.bos})" if rows else "No task was run"
+    return Table(title, rows, note=record.engine_fallback)
 
 
 def answers(record: Evaluation) -> Table:

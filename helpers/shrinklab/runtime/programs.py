@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import fcntl
+import functools
 import os
+import re
 import shutil
 import signal
 import socket
@@ -27,7 +29,12 @@ def cache() -> Path:
     """Return the user's cache folder for the kit, or a temporary one for a user who has no home."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     usable = home.is_absolute() and os.access(home if home.exists() else home.parent, os.W_OK)
-    return home / "shrinklab" if usable else Path(tempfile.mkdtemp(prefix="shrinklab-"))
+    return home / "shrinklab" if usable else _temporary_cache()
+
+
+@functools.cache
+def _temporary_cache() -> Path:
+    return Path(tempfile.mkdtemp(prefix="shrinklab-"))
 
 
 def find(program: str, *packages: str) -> Path:
@@ -40,21 +47,34 @@ def install(*packages: str) -> Path:
     """Install these conda-forge packages on first use, and return the prefix that holds them."""
     home = cache()
     prefix = home / "programs" / fingerprint(packages)
+
+    def fill() -> None:
+        say(f"Installing {', '.join(packages)} from conda-forge, once")
+        try:
+            with ThreadPoolExecutor(1) as pool:  # Jupyter's event loop is already running in this thread
+                pool.submit(asyncio.run, _install(packages, prefix, home)).result()
+        except Exception as error:
+            raise LabError(
+                f"Cannot install {', '.join(packages)} from conda-forge ({first_line(error)}). "
+                "Check the network, or put the program on PATH."
+            ) from error
+
+    return install_once(prefix, fill)
+
+
+def install_once(prefix: Path, fill: Callable[[], None]) -> Path:
+    """Call `fill` to install into a folder, unless an earlier call has finished. Other processes wait their turn."""
     prefix.mkdir(parents=True, exist_ok=True)
-    with (prefix / ".lock").open("w") as lock:
+    with (prefix / ".installing").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (prefix / ".ready").exists():
-            say(f"Installing {', '.join(packages)} from conda-forge, once")
-            try:
-                with ThreadPoolExecutor(1) as pool:  # Jupyter's event loop is already running in this thread
-                    pool.submit(asyncio.run, _install(packages, prefix, home)).result()
-            except Exception as error:
-                raise LabError(
-                    f"Cannot install {', '.join(packages)} from conda-forge ({first_line(error)}). "
-                    "Check the network, or put the program on PATH."
-                ) from error
+        if not is_installed(prefix):
+            fill()
             (prefix / ".ready").touch()
     return prefix
+
+
+def is_installed(prefix: Path) -> bool:
+    return (prefix / ".ready").exists()
 
 
 async def _install(packages: Sequence[str], prefix: Path, home: Path) -> None:
@@ -92,6 +112,23 @@ def running(command: Sequence[object], log: Path, env: Mapping[str, str] = {}) -
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
         process.communicate()
+        _wait_for_group(process.pid)
+
+
+def _wait_for_group(group: int, seconds: float = 30) -> None:
+    """Wait until a killed process group has ended. A process holds its GPU memory until then, which can be seconds."""
+    import psutil
+
+    def is_running(process: psutil.Process) -> bool:
+        try:
+            ended = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+            return os.getpgid(process.pid) == group and not ended
+        except (OSError, psutil.Error):
+            return False
+
+    deadline = time.monotonic() + seconds
+    while any(map(is_running, psutil.process_iter())) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def usable_cores() -> int:
@@ -117,8 +154,15 @@ def wait_until(ready: Callable[[], bool], process: subprocess.Popen[bytes], log:
     deadline = time.monotonic() + seconds
     while not ready():
         if process.poll() is not None or time.monotonic() > deadline:
-            raise LabError(f"A server did not start. The end of {log} says: {tail(log)}")
+            raise LabError(f"A server did not start. {_first_exception(log)}The end of {log} says: {tail(log)}")
         time.sleep(0.05)
+
+
+def _first_exception(log: Path) -> str:
+    """Quote the first Python exception in a log. A server of several processes ends with one that only points there."""
+    text = log.read_text(encoding="utf-8", errors="replace").partition("Traceback (most recent call last)")[2]
+    found = re.search(r"\b\w*(?:Error|Exception): .*", text)
+    return f"It first raised {found[0][:500].rstrip('.')}. " if found else ""
 
 
 def tail(log: Path, lines: int = 3) -> str:

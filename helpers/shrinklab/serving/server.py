@@ -12,6 +12,8 @@ import requests
 from shrinklab.errors import LabError, first_line
 from shrinklab.records import JsonObject
 
+LOOPBACK = "127.0.0.1"
+
 
 @dataclass
 class Server:
@@ -50,6 +52,7 @@ class Server:
                 self.url + path,
                 json=body,
                 headers={"Authorization": f"Bearer {self.token}"} if self.token else {},
+                proxies={"no_proxy": LOOPBACK} if self.process else None,
                 verify=self.ca_bundle,
                 stream=True,
                 timeout=(10, 300),
@@ -59,6 +62,17 @@ class Server:
         if not response.ok:
             raise LabError(f"{self.url}{path} answers HTTP {response.status_code}: {response.text[:300]}")
         return response
+
+    def complete(self, body: JsonObject) -> JsonObject:
+        """Ask for a text completion, and return the whole answer."""
+        with self.request("/v1/completions", body) as response:
+            try:
+                answer = response.json()
+            except requests.RequestException as error:
+                raise LabError(f"The answer of {self.url} is cut off or not JSON ({first_line(error)}).") from None
+        if not answer.get("choices"):
+            raise LabError(f"{self.url} gave no completion: {str(answer)[:300]}")
+        return answer
 
     def events(self, messages: list[dict[str, str]], max_tokens: int = 128) -> Iterator[JsonObject]:
         """Ask for a chat completion, and yield each event of the streamed answer."""

@@ -1,38 +1,47 @@
 """The serve stage: start a server with the OpenAI API on this machine's loopback address."""
 
 import os
-import shutil
-import socket
 import sys
-from contextlib import ExitStack
-from pathlib import Path
 
 from shrinklab.errors import LabError
 from shrinklab.exporting.stage import export
 from shrinklab.records.model import Checkpoint, SourceModel
-from shrinklab.runtime import programs
+from shrinklab.runtime import device, nvidia, programs
+from shrinklab.runtime.progress import say
+from shrinklab.serving import local, vllm_options, vllm_program, vllm_server
 from shrinklab.serving.server import Server
 from shrinklab.storage.workspace import Workspace
 
+# llama.cpp's threads meet at an OpenMP barrier hundreds of times a token. By default each spins 300,000 times before it
+# sleeps, on the core that a late thread needs if another process is busy. Its own `poll` option has no effect there.
+SPINS_BEFORE_SLEEPING = "1000"
+
 
 def serve(model: Checkpoint | SourceModel, name: str, port: int, workspace: Workspace) -> Server:
-    """Start vLLM if it is installed, and otherwise llama.cpp on the CPU. Returns once the server answers."""
-    port = port or programs.free_port()
-    with socket.socket() as probe:
-        if probe.connect_ex(("127.0.0.1", port)) == 0:
-            raise LabError(f"Port {port} is in use. Stop what holds it, or set port to another, or to 0 for any.")
-    command: list[object]
-    if vllm := shutil.which("vllm", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"):
-        engine, command = "vLLM", [vllm, "serve", model.path, "--served-model-name", name, "--max-model-len", 4096]
-        command += ["--host", "127.0.0.1", "--port", port]
-    else:
-        file = workspace.folder("cache") / f"{model.digest}.gguf"
-        if not file.exists():
-            export(model, file, workspace)
-        threads = programs.usable_cores()  # any more make llama.cpp many times slower
-        engine, command = "llama.cpp", [sys.executable, "-m", f"{__package__}.llama_server", file, name, port, threads]
-    url, log = f"http://127.0.0.1:{port}", workspace.folder("logs") / f"serve-{name}.log"
-    with ExitStack() as stack, workspace.step(f"Starting {engine}"):
-        process = stack.enter_context(programs.running(command, log))
-        programs.wait_until(lambda: programs.answers(f"{url}/health"), process, log, seconds=900)
-        return Server(url, name, engine, process=process, cleanup=stack.pop_all())
+    """Start vLLM if this machine has or can install it, and otherwise llama.cpp on the CPU. Returns once it answers."""
+    if not (reason := vllm_program.why_absent()):
+        return _with_vllm(model, name, port, workspace)
+    if device.has_gpu():
+        say(f"llama.cpp serves on the CPU, in place of vLLM: {reason}.")
+    return _with_llama_cpp(model, name, port, workspace)
+
+
+def _with_vllm(model: Checkpoint | SourceModel, name: str, port: int, workspace: Workspace) -> Server:
+    try:
+        if isinstance(model, Checkpoint) and (cards := nvidia.cards()):
+            vllm_options.require_servable(model.plan.quantization_type, cards[0].capability, vllm_program.version())
+        return vllm_server.start(model.path, name, port, workspace)
+    except LabError as error:
+        if vllm_program.users_own():
+            raise
+        raise LabError(f'{error} To serve on the CPU instead, hide the GPU with CUDA_VISIBLE_DEVICES="".') from error
+
+
+def _with_llama_cpp(model: Checkpoint | SourceModel, name: str, port: int, workspace: Workspace) -> Server:
+    port, file = local.choose_port(port), workspace.folder("cache") / f"{model.digest}.gguf"
+    if not file.exists():
+        export(model, file, workspace)
+    threads = programs.usable_cores()  # any more make llama.cpp many times slower
+    command = [sys.executable, "-m", f"{__package__}.llama_server", file, name, port, threads]
+    variables = {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", SPINS_BEFORE_SLEEPING)}
+    return local.start("llama.cpp", command, variables, name, port, workspace)

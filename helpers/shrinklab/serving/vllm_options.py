@@ -1,10 +1,86 @@
-"""vLLM's command-line options for a model and a card, for a local server and for an InferenceService alike."""
+"""What vLLM needs of a model and a card, for a local server and for an InferenceService alike.
 
+The options are spelled the same from vLLM 0.8 to 0.36.
+"""
+
+import math
+
+from shrinklab.config.schemes import SCHEMES, Capability, Release
+from shrinklab.errors import LabError
 from shrinklab.records import JsonObject
 
-MAX_CONTEXT = 4096
+CONTEXT = 4096  # tokens a request. vLLM's default is the model's whole context, whose KV cache may not fit the GPU
+BFLOAT16_SINCE = (8, 0)
+KERNEL_TILE = 16  # the 8-bit kernels need each GPU's share of a layer to be a multiple of this
+# vLLM takes the smallest of these as the model's context.
+_CONTEXT_KEYS = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "seq_length",
+    "model_max_length",
+    "max_sequence_length",
+    "max_seq_length",
+    "seq_len",
+)
 
 
-def options(model_config: JsonObject, gpus: int, capability: tuple[int, int] | None) -> list[str]:
+def options(model_config: JsonObject, gpus: int, capability: Capability | None, context: int = CONTEXT) -> list[str]:
     """Return options for a model with this config.json, on `gpus` cards of this compute capability, if it is known."""
-    return [f"--max-model-len={MAX_CONTEXT}"]
+    chosen = [f"--max-model-len={context_within(model_config, context)}"]
+    if capability and capability < BFLOAT16_SINCE:
+        chosen.append("--dtype=float16")
+    if (size := tensor_parallel_size(model_config, gpus)) > 1:
+        chosen.append(f"--tensor-parallel-size={size}")
+    return chosen
+
+
+def context_within(model_config: JsonObject, tokens: int) -> int:
+    """Return this many tokens, or the longest context that vLLM accepts for the model if that is less."""
+    config = _text_config(model_config)
+    return min([tokens, *(int(config[key]) for key in _CONTEXT_KEYS if config.get(key))])
+
+
+def tensor_parallel_size(model_config: JsonObject, gpus: int) -> int:
+    """Return the most GPUs, up to `gpus`, among which the model's heads and quantization groups divide evenly."""
+    config = _text_config(model_config)
+    if not (heads := config.get("num_attention_heads")):
+        return max(1, gpus)
+    kv_heads = config.get("num_key_value_heads") or heads
+    attention = heads * config["head_dim"] if config.get("head_dim") else config.get("hidden_size", 0)
+    groups = (model_config.get("quantization_config") or {}).get("config_groups", {}).values()
+    unit = math.lcm(*((group.get("weights") or {}).get("group_size") or KERNEL_TILE for group in groups))
+
+    def divides(size: int) -> bool:
+        whole_groups = all(width % (size * unit) == 0 for width in (attention, config.get("intermediate_size") or 0))
+        return heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0) and whole_groups
+
+    return max(filter(divides, range(2, gpus + 1)), default=1)
+
+
+def require_servable(quantization_type: str, capability: Capability | None, vllm_version: Release | None) -> None:
+    """Refuse a scheme that this release of vLLM cannot serve on this NVIDIA GPU. What is not known is not refused."""
+    scheme = SCHEMES.get(quantization_type)
+    if not scheme or not capability or scheme.served_on(capability, vllm=vllm_version) != "no":
+        return
+    card = f"a GPU of compute capability {_dotted(capability)}"
+    if vllm_version and (release := scheme.first_release_on(capability)):
+        problem = f"vLLM {_dotted(vllm_version)} cannot serve {scheme.name} on {card}"
+        remedies = [f"vLLM {_dotted(release)} or later"]
+    else:
+        problem, remedies = f"vLLM cannot serve {scheme.name} on {card}", []
+    support = scheme.nvidia_support(vllm_version)
+    lowest = min(support)
+    limit = next((f" to below {_dotted(since)}" for since in sorted(support) if support[since] == "no"), " or above")
+    remedies.append(f"a GPU of capability {_dotted(lowest)}{limit}")
+    if others := [name for name, row in SCHEMES.items() if row.served_on(capability, vllm=vllm_version) != "no"]:
+        remedies.append(f"quantization_type {' or '.join(others)}")
+    raise LabError(f"{problem}. Use {', or '.join(remedies)}.")
+
+
+def _text_config(model_config: JsonObject) -> JsonObject:
+    return model_config.get("text_config") or model_config
+
+
+def _dotted(pair: tuple[int, int]) -> str:
+    return f"{pair[0]}.{pair[1]}"
