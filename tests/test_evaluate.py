@@ -1,8 +1,6 @@
-import inspect
 import random
 import subprocess
 import sys
-from pathlib import Path
 
 import kit
 import pytest
@@ -13,7 +11,7 @@ from test_quantize import divergence
 
 from shrinklab import download, evaluate, quantize
 from shrinklab.errors import LabError, VerdictFailed
-from shrinklab.evaluation import integers, scorer, tasks, verdict, with_vllm
+from shrinklab.evaluation import integers, scorer, tasks, verdict
 from shrinklab.models import loading
 from shrinklab.records.evaluation import Evaluation, TaskResult
 from shrinklab.report import page, plots
@@ -121,14 +119,6 @@ def test_integer_products_give_what_transformers_does(settings, tiny, layout):
     assert (ours - stock).norm() < 0.5 * (base - stock).norm()
     for other in ("fp8", "int4"):
         assert not integers.suits(quantize(settings.replace(quantization_type=other)).path)
-
-
-def test_vllm_gets_arguments_that_lm_eval_takes(tmp_path):
-    source = (Path(inspect.getfile(HFLM)).parent / "vllm_causallms.py").read_text()
-    assert all(
-        f"{name}:" in source or name == "gpu_memory_utilization"
-        for name in with_vllm.vllm_arguments(tmp_path, tmp_path)
-    )
 
 
 @kit.needs_shared

@@ -12,7 +12,8 @@ from shrinklab.evaluation import scorer, tasks, with_vllm
 from shrinklab.evaluation.cached_model import CachedModel
 from shrinklab.models import loading
 from shrinklab.records.evaluation import TaskResult
-from shrinklab.runtime import device, kit
+from shrinklab.runtime import kit
+from shrinklab.runtime.device import has_gpu
 from shrinklab.runtime.progress import say
 from shrinklab.serving import vllm_options, vllm_program, vllm_server
 
@@ -37,7 +38,7 @@ def from_vllm(models: Sequence[CachedModel], wanted: list[tasks.Task]) -> FromVl
     if not generated:
         return FromVllm()
     if reason := vllm_program.why_absent():
-        return _fall_back(f"{reason}.") if device.has_gpu() else FromVllm()
+        return _fall_back(f"{reason}.") if has_gpu() else FromVllm()
     try:
         return FromVllm({model.label: _served(model, generated) for model in models})
     except LabError as error:
@@ -64,7 +65,7 @@ def _served(model: CachedModel, generated: list[tasks.Task]) -> Results:
     model.unload()
     config = loading.load_config(model.folder)
     length = vllm_options.context_within(config.to_dict(), resolve_max_length(config, model.tokenizer))
-    start = partial(vllm_server.start, model.folder, f"{model.folder.name}-tasks", 0, model.workspace)
+    start = partial(vllm_server.start, model.folder, f"{model.label.lower()}-{model.folder.name}", 0, model.workspace)
     engine = f"{VLLM} {vllm_program.identity()}"
     with with_vllm.ServedLM(start, model.tokenizer, length) as lm:
         return {task.name: _cached(model, task, engine, lambda: lm) for task in generated}

@@ -14,6 +14,7 @@ from shrinklab.config.job import RecipeConfig
 from shrinklab.config.schemes import SCHEMES
 from shrinklab.errors import LabError
 from shrinklab.models import loading, model_folder
+from shrinklab.quantization import older_readers
 from shrinklab.records import JsonObject
 from shrinklab.records.model import Origin, Plan, SourceModel
 from shrinklab.storage.folders import MANIFEST
@@ -46,6 +47,8 @@ def save(model: Any, base: SourceModel, folder: Path) -> None:
         (folder / "chat_template.jinja").write_text(loading.load_tokenizer(source).chat_template, encoding="utf-8")
     for path in folder.glob("*.safetensors"):  # written for their owner alone, but a server runs as another user
         shutil.copymode(folder / "config.json", path)
+    older_readers.rewrite_model_config(folder, model.config)
+    older_readers.rewrite_tokenizer_config(folder)
 
 
 def plan_that_ran(described: Plan, planned: Plan, recipe: RecipeConfig) -> Plan:
@@ -93,6 +96,6 @@ def model_card(origin: Origin) -> str:
         f"Made with shrinklab and llmcompressor. The base model's licence applies.\n\n{indented}\n"
         "## Runtimes\n\n"
         "`AutoModelForCausalLM.from_pretrained` loads this folder when compressed-tensors is installed, and "
-        "`vllm serve` reads the same format. A vLLM that is much older than the compressed-tensors version above may "
-        "refuse keys in `config.json`: use a newer runtime image.\n"
+        "`vllm serve` reads the same format. The configs are spelled for transformers 4 as well as 5, and for "
+        "compressed-tensors from 0.9.3, which vLLM 0.8.5 has.\n"
     )
