@@ -15,7 +15,7 @@ def check(value, kind):
     elif kind in ("str", "int", "bool"):
         assert type(value).__name__ == kind, (kind, value)
     elif kind != "object":
-        model = getattr(kserve.models, kind, None) or getattr(kubernetes.client, kind)
+        model = getattr(kserve.models, kind, None) or getattr(kubernetes.client, kind.removeprefix("K8sIoApiApps"))
         types = {field: model.openapi_types[name] for name, field in model.attribute_map.items()}
         for field, item in value.items():
             assert field in types, f"{kind} has no field {field}"

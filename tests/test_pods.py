@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import kit
+import pod_environment
 import pytest
 import servers
 from rigs import argo_size
@@ -105,6 +106,11 @@ def test_a_steps_real_command_installs_and_runs_as_an_arbitrary_user(evaluated, 
     result = run()
     assert result.returncode == 0, result.stderr
     assert folders.require_complete(s3, "me/tiny-int8") and s3.secret_key not in result.stdout + result.stderr
+
+
+def test_the_smoke_checks_pod_needs_only_its_own_pins(tmp_path):
+    code = "from shrinklab.openshift.pods.probe import run; run('nvidia.com/gpu', 0)"
+    assert b"CPU only" in subprocess.check_output([pod_environment.make(tmp_path, "probe"), "-I", "-c", code])
 
 
 def test_a_wheel_can_come_from_a_url():

@@ -36,8 +36,6 @@ def build() -> Build:
         "Upgrade the driver (on a cluster, ask its administrator), or use a machine with no GPU."
     )
 
-ALL = (kit.LOCK,)
-
 
 def for_this_machine() -> Path:
     """Return the lock of the kit's own packages that suits this machine's NVIDIA driver."""
