@@ -20,7 +20,7 @@ def put_on_path(monkeypatch, folder, name, text):
 
 
 def nvidia_smi(monkeypatch, folder, driver="580.95.05", cards=(L4,)):
-    """Put an nvidia-smi on PATH that answers queries about these cards. With no driver it fails, as the real one does."""
+    """Put an nvidia-smi on PATH that answers queries about these cards. With no driver, it fails."""
     rows = [{"index": str(i), "uuid": f"GPU-{i}a", "driver_version": driver, **card} for i, card in enumerate(cards)]
     script = f"""#!{sys.executable} -S
 import sys

@@ -89,7 +89,7 @@ def clone(monkeypatch, tmp_path):
             (root / build.kit_lock.name).write_text(f"ipykernel==1\nlibraries-cu{build.cuda}==1\nuv==1\n")
         built = machines.wheel(index, "shrinklab", "1", {})
         (root / "backend.py").write_text(
-            f"import shutil\ndef build_editable(to, *_):\n    shutil.copy({str(built)!r}, to)\n    return {built.name!r}"
+            f"import shutil\ndef build_editable(to, *_): shutil.copy({str(built)!r}, to); return {built.name!r}"
         )
         (root / "pyproject.toml").write_text('[build-system]\nrequires=[]\nbuild-backend="backend"\nbackend-path=["."]')
         yield root

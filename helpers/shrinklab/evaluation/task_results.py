@@ -45,9 +45,9 @@ def from_vllm(models: Sequence[CachedModel], wanted: list[tasks.Task]) -> FromVl
         return _fall_back(str(error))
 
 
-def results(model: CachedModel, wanted: list[tasks.Task], scored: FromVllm) -> Results:
+def results(model: CachedModel, wanted: list[tasks.Task], scored: FromVllm | None = None) -> Results:
     """Return the model's result on each task. Those that vLLM has not scored go through transformers."""
-    ready = scored.by_model.get(model.label, {})
+    ready = scored.by_model.get(model.label, {}) if scored else {}
     return {
         task.name: ready.get(task.name)
         or _cached(model, task, TRANSFORMERS, lambda: scorer.SharedPrefixLM(model.model, model.tokenizer))

@@ -33,7 +33,7 @@ def _rope_for_transformers_4(rope: JsonObject) -> JsonObject:
         sliding = rope.get("sliding_attention") or {}
         local = {"rope_local_base_freq": sliding["rope_theta"]} if "rope_theta" in sliding else {}
         return _rope_for_transformers_4(rope["full_attention"]) | local
-    keys = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    keys: JsonObject = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
     if rope.get("rope_type", "default") != "default":
         keys["rope_scaling"] = {name: value for name, value in rope.items() if name not in keys}
     return keys

@@ -30,7 +30,7 @@ def cards() -> list[Card]:
     rows = _query("index", "uuid", "name", "compute_cap", "memory.total", "memory.free")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible and visible.startswith("MIG-"):
-        return [_card(*row[2:4], "", "") for row in rows[:1]]
+        return [_card(row[2], row[3], "", "") for row in rows[:1]]
     if visible is not None:
         wanted = [word.strip() for word in visible.split(",") if word.strip()]
         rows = [row for word in wanted for row in rows if word == row[0] or row[1].startswith(word)]

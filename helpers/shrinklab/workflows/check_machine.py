@@ -82,7 +82,7 @@ def _require_no_idle_gpu() -> None:
 
 
 def _require_compiler() -> None:
-    """Refuse a machine where Triton cannot build its launchers. On a GPU, llmcompressor and vLLM both run its kernels."""
+    """Refuse a machine where Triton cannot compile. On a GPU, llmcompressor and vLLM both run its kernels."""
     need = "Triton, which quantizing and vLLM use on a GPU, needs"
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     if not any(map(shutil.which, compilers)):
