@@ -25,7 +25,7 @@ def main() -> None:
     if STAMP.exists() and STAMP.read_text(encoding="utf-8") == stamp:
         return
     STAMP.unlink(missing_ok=True)
-    print(f"Installing {lock.name} into .venv: about 7 GB, with PyTorch for CUDA {build.cuda}.", flush=True)
+    print(f"Installing {lock.name} into .venv: 7 to 9 GB, with PyTorch for CUDA {build.cuda}.", flush=True)
     if not (VENV / "bin" / "pip").exists():
         run([sys.executable, "-m", "venv", VENV], "Cannot make .venv. On Debian or Ubuntu, install python3-venv.")
     install(lock)

@@ -10,7 +10,7 @@ from shrinklab.runtime.device import has_gpu
 from shrinklab.storage.workspace import Workspace
 
 POD_VARIABLE = "LAB_IN_POD"
-INSTALLED_BYTES = {13: 9e9, 12: 10e9}  # by the CUDA version of the lock
+INSTALLED_BYTES = {13: 9.3e9, 12: 11e9}  # by the CUDA version of the lock. Less if uv can link files that .venv has
 
 
 def users_own() -> Path | None:
