@@ -19,14 +19,15 @@ from shrinklab.openshift.placement import Placement
 from shrinklab.openshift.pod_setup import STEP_REQUESTS
 from shrinklab.records import JsonObject, Record
 from shrinklab.runtime.progress import say
+from shrinklab.serving import vllm_program
 from shrinklab.storage.atomic import read_json, write_text
 from shrinklab.storage.prefetch_cache import PrefetchCache
 from shrinklab.storage.workspace import Workspace
 from shrinklab.workflows.preflight import model_size
 
 GB = 1e9
-ENVIRONMENT_GB, WHEELS_GB = 7, 4  # requirements.txt on Linux, installed and as downloads
-VLLM_GB, VLLM_WHEELS_GB = 9, 4.2  # the same for vLLM's environment, which only a workbench with a GPU installs
+ENVIRONMENT_GB, WHEELS_GB = 9, 4  # the larger of the kit's two locks on Linux, installed and as downloads
+VLLM_GB, VLLM_WHEELS_GB = max(vllm_program.INSTALLED_BYTES.values()) / GB, 4.2  # for a workbench with a GPU
 PIPELINE_SERVER = {"cpus": 1.3, "memory_gib": 3.4, "storage_gb": 10}  # what OpenShift AI requests for each
 # Settings that differ between the instructor's machine and an attendee's workbench.
 NOT_SHARED = ("workspace", "output_path", "namespace", "s3_prefix", "pipeline_url", "minio_image")
