@@ -69,13 +69,12 @@ def _written(release, store, tiny, tmp_path_factory):
 
 
 @pytest.fixture
-def old(_written, tmp_path, monkeypatch):
-    """The release's bucket, and a copy of its workspace."""
-    kit.attach(monkeypatch, _written.s3)
+def old(_written, s3, tmp_path):
+    """Copies of the release's bucket and workspace."""
+    for key in _written.s3.objects(""):
+        s3.client.copy_object(Bucket=s3.bucket, Key=key, CopySource={"Bucket": _written.s3.bucket, "Key": key})
     copy = shutil.copytree(_written.settings.workspace, tmp_path / "w")
-    return SimpleNamespace(
-        s3=_written.s3, settings=_written.settings.replace(workspace=copy), workspace=Workspace(copy)
-    )
+    return SimpleNamespace(s3=s3, settings=_written.settings.replace(workspace=copy), workspace=Workspace(copy))
 
 
 def lost(stored, read, where=""):
@@ -130,7 +129,7 @@ def test_the_instructors_commands_know_the_releases_files(old, tmp_path):
     (row,) = status(old.settings, attendees)
     assert row.stage == "upload" and row.verdict in ("pass", "FAIL")
     (listed,) = reset(old.settings, attendees, really=False)
-    assert set(listed.items) == {f"s3://released/lab/{name}" for name in old.s3.objects("lab")}
+    assert set(listed.items) == {f"s3://{old.s3.bucket}/lab/{name}" for name in old.s3.objects("lab")}
     late = old.settings.replace(workspace=tmp_path / "late", prefetched="s3://released/prefetched", s3_prefix="late")
     assert prefetch.catch_up(late, "06").done == "download, quantize, evaluate, upload"
     assert (

@@ -91,6 +91,13 @@ def test_a_gpu_workbench_installs_vllm_once_and_serves_with_it(evaluated, workbe
     assert all(wanted.items() <= start.items() for start in notes("start"))
 
 
+def test_a_serve_cell_that_is_run_again_takes_the_gpu_from_the_first_server(evaluated, own_vllm):
+    first = serve(evaluated, port=0)
+    with serve(evaluated, port=0):
+        assert first.process.poll() is not None and not gpu_is_free()
+    assert gpu_is_free()
+
+
 def test_the_release_follows_the_driver(workbench, monkeypatch, tmp_path):
     assert vllm_program.version() == (0, 36)
     machines.nvidia_smi(monkeypatch, tmp_path / "bin", "550.127.08")

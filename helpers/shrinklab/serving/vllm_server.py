@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 from shrinklab.errors import LabError
@@ -15,9 +16,7 @@ from shrinklab.storage.workspace import Workspace
 
 ENGINE = "vLLM"
 MOST_OF_A_GPU = 0.9
-CONTEXT_BYTES = (
-    1.5e9  # vLLM's processes take this for their CUDA contexts, before it compares its share with what is free
-)
+CONTEXT_BYTES = 1.5e9  # vLLM's CUDA contexts take this before it compares its share with what is free
 WORKING_BYTES = 1.5e9  # the least that activations and the KV cache need, beside the weights
 VARIABLES = {
     "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # nvidia-smi's order
@@ -25,10 +24,15 @@ VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it is compiled on first use, by an nvcc that a workbench may lack
 }
+_last_server = ExitStack()  # closing it stops the server that this process started last
 
 
 def start(folder: Path, name: str, port: int, workspace: Workspace, context: int = vllm_options.CONTEXT) -> Server:
-    """Serve a model's folder with room for `context` tokens a request. Returns once it has answered a trial prompt."""
+    """Serve a model's folder with room for `context` tokens a request. Returns once it has answered a trial prompt.
+
+    A server takes nearly all of the GPU, so one that this process started earlier is stopped first.
+    """
+    _last_server.close()
     port, program = local.choose_port(port), vllm_program.find(workspace)
     if "torch" in sys.modules:
         device.release_memory()
@@ -36,7 +40,7 @@ def start(folder: Path, name: str, port: int, workspace: Workspace, context: int
     command += _options(folder, context)
     variables = {name: os.environ.get(name, value) for name, value in VARIABLES.items()}
     variables["PATH"] = f"{program.parent}{os.pathsep}{os.environ.get('PATH', '')}"  # it runs its own ninja
-    server = local.start(ENGINE, command, variables, name, port, workspace)
+    server = _last_server.enter_context(local.start(ENGINE, command, variables, name, port, workspace))
     try:
         _try_a_prompt(server)
     except BaseException:
