@@ -81,7 +81,7 @@ def test_hopeless_trials_are_pruned_and_failures_shown(tmp_path):
 @pytest.mark.slow
 def test_the_winner_is_a_settings_file_for_notebook_03_and_the_pipeline(int4):
     record = tune(int4)
-    assert len(completed(record.trials)) == 3 and record.trials[0].parameters.method == "matched"
+    assert len(completed(record.trials)) == 3 and record.trials[0].parameters["method"] == "matched"
     winner = sources.load({"workspace": int4.workspace}, int4.workspace / "records" / "tiny-int4" / "winner.yaml")
     assert quantize(winner).plan.method == record.winner.method == definition.arguments(winner).method
     assert all(draw(record).as_png() for draw in (plots_results.parallel_coordinates, plots_results.trade_offs))
@@ -107,7 +107,7 @@ def test_a_search_resumes_after_a_kill(int4):
         time.sleep(0.1)
         process.send_signal(signal.SIGKILL)
     trials = tune(int4.replace(max_trials=4)).trials
-    assert f"{trials[0].metrics.kl:.4f}" in first and len(completed(trials)) >= 4
+    assert f"{trials[0].metrics['kl']:.4f}" in first and len(completed(trials)) >= 4
 
 
 @pytest.mark.slow
