@@ -101,8 +101,7 @@ def test_read_saved_recipe_is_needed():
 def test_extensible_hflm_is_needed():
     from lm_eval.models.huggingface import HFLM
 
-    assert not public(HFLM, "loglikelihood_tokens") and not public(HFLM, "model_generate")
-    assert {"_loglikelihood_tokens", "_model_generate"} <= vars(HFLM).keys()
+    assert not public(HFLM, "loglikelihood_tokens") and "_loglikelihood_tokens" in vars(HFLM)
 
 
 def test_read_task_file_is_needed():

@@ -8,6 +8,7 @@ from shrinklab.quantization.matched import attention_sinks, blocks, smoothing, s
 from shrinklab.quantization.matched.sums import Sums
 from shrinklab.runtime import arithmetic
 
+CPU = torch.device("cpu")
 GRIDS = [
     solver.Grid(4, 32),
     solver.Grid(4, 32, scale_dtype=torch.float16),
@@ -89,7 +90,7 @@ def test_a_weighted_first_token_has_its_huge_channel_smoothed_away(tiny):
         norm = model.model.layers[0].input_layernorm
         with torch.no_grad():
             model.get_input_embeddings().weight[[row[0] for row in rows], 5] = 100
-            batches = blocks.embed(model, rows, torch.device("cpu"))
+            batches = blocks.embed(model, rows, CPU, blocks.Streams(2, CPU))
             first = batches[0].quantized[0, 0].clone()
             options = blocks.Options(solver.Grid(8), 0.05, "mse", smoothing.solve, sink_weights={norm: weight})
             blocks.fit(model, batches, options)
@@ -134,7 +135,7 @@ def test_the_original_stream_is_the_models_own(tiny, monkeypatch, layout, dtype)
     model = loading.load_model(tiny(layout))
     rows = list(map(torch.arange, (60, 50, 7)))
     with torch.no_grad():
-        batches = blocks.embed(model, rows, torch.device("cpu"))
+        batches = blocks.embed(model, rows, CPU, blocks.Streams(2, CPU))
         blocks.fit(model, batches, blocks.Options(solver.Grid(4, 32), 0.05, "mse", None))
         ours = model.model.norm(torch.cat([batch.original[batch.weights > 0] for batch in batches]))
         theirs = torch.cat([model.model(row[None]).last_hidden_state[0] for row in rows])

@@ -10,8 +10,14 @@ Each function takes settings as keywords, or a `Settings` object, or both, and r
 describes them. A function's module is imported on first use, since most of them need libraries that are slow to load.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+# An idle OpenMP thread spins 300,000 times before it sleeps, on a core that its partner may be waiting for when another
+# process is busy. The runtime reads this once, as torch loads it, so it is set before anything else is imported.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 _MODULES = {
     "LabError": "errors",

@@ -95,9 +95,9 @@ def read_saved_recipe(path: Path) -> Any:
 
 @functools.cache
 def extensible_hflm() -> Any:
-    """Return lm-eval's transformers model, with public names for the two private methods that the kit overrides.
+    """Return lm-eval's transformers model, with a public name for the private method that the kit overrides.
 
-    They are the only ones that see a request as tokens, or a batch as it is generated.
+    It is the only one that sees a request as tokens.
     """
     from lm_eval.models.huggingface import HFLM
 
@@ -105,14 +105,8 @@ def extensible_hflm() -> Any:
         def score_tokens(self, requests: list[Any], **kwargs: Any) -> list[tuple[float, bool]]:
             return super()._loglikelihood_tokens(requests, **kwargs)
 
-        def generate_batch(self, context: "Tensor", *args: Any, **kwargs: Any) -> "Tensor":
-            return super()._model_generate(context, *args, **kwargs)
-
         def _loglikelihood_tokens(self, requests: list[Any], **kwargs: Any) -> list[tuple[float, bool]]:
             return self.score_tokens(requests, **kwargs)
-
-        def _model_generate(self, context: "Tensor", *args: Any, **kwargs: Any) -> "Tensor":
-            return self.generate_batch(context, *args, **kwargs)
 
     return ExtensibleHFLM
 

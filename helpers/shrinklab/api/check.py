@@ -5,6 +5,7 @@ from typing import Any
 from shrinklab.api.common import begin
 from shrinklab.config.settings import Settings
 from shrinklab.data.reader import DataReader
+from shrinklab.models import config_file
 from shrinklab.records.check import Readiness
 from shrinklab.storage.prefetch_cache import PrefetchCache
 from shrinklab.workflows import check_machine, check_memory, preflight
@@ -23,12 +24,17 @@ def check(settings: Settings | None = None, /, **keywords: Any) -> Readiness:
         size = preflight.model_size(settings.model, workspace, PrefetchCache(settings.data.prefetched, workspace))
         return size.where
 
+    def memory() -> str:
+        work = check_memory.Workload(settings.recipe, settings.calibration, settings.evaluation)
+        cache = PrefetchCache(settings.data.prefetched, workspace)
+        return check_memory.check_memory(size, work, lambda: config_file.read(settings.model, workspace, cache))
+
     checks = {
         "Versions": check_machine.check_versions,
         "Model": find_model,
         "Data": lambda: preflight.check_data(reader, settings.calibration, settings.evaluation, settings.recipe.method),
         "Disk": lambda: check_machine.check_disk(workspace.root, size),
-        "Memory": lambda: check_memory.check_memory(size),
+        "Memory": memory,
         "GPU": lambda: check_machine.check_gpu(settings.lab.profile, settings.recipe.quantization_type),
         "S3": lambda: preflight.check_s3(settings.storage.s3_prefix, workspace),
     }

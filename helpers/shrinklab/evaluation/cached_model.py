@@ -20,7 +20,7 @@ ANSWER_TOKENS = 32
 
 def load(folder: Path) -> Any:
     """Load a model onto the device, in the form that evaluates fastest there."""
-    return integers.load_model(folder) if integers.suits(folder) else loading.load_model(folder).to(device.current())
+    return integers.load_model(folder) if integers.suits(folder) else loading.load_for_inference(folder)
 
 
 class CachedModel:

@@ -59,10 +59,11 @@ def measure(model: Any, rows: list[list[int]], reference: Path) -> Closeness:
     finish, head = _to_logprobs(model), model.get_output_embeddings()
     own_head = [value.float() for value in head.state_dict().values()]
     totals = torch.zeros(len(rows), 4, dtype=torch.float64)
-    with safe_open(reference, "pt", device=str(model.device)) as stored:
-        base_head = [stored.get_tensor(name).float() for name in head.state_dict()]
+    with safe_open(reference, "pt") as stored:
+        base_head = [stored.get_tensor(name).to(model.device).float() for name in head.state_dict()]
         for index, row in enumerate(rows):
-            base_input, own_input = stored.get_tensor(str(index)).float(), head_input(model, row).float()
+            base_input = stored.get_tensor(str(index)).to(model.device).float()
+            own_input = head_input(model, row).float()
             following = torch.tensor(row[1:], device=model.device)[:, None]
             for start in range(0, len(following), SLICE):
                 part = slice(start, start + SLICE)

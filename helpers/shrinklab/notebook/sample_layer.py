@@ -23,7 +23,10 @@ ROWS = 256
 
 
 class SampleLayer:
-    """The first rows `W` of one `q_proj`, and its inputs on `calibration`, `heldout` and `random` tokens."""
+    """The first rows `W` of one `q_proj`, and its inputs on `calibration`, `heldout` and `random` tokens.
+
+    The blocks run on the device. These four tensors are small, and are kept on the host for the lesson's own cells.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.base, self.workspace = download(settings), Workspace(settings.workspace)
@@ -37,27 +40,29 @@ class SampleLayer:
         self._recipe, reader = small.recipe, DataReader(settings.data, self.workspace)
         self._scratch = Workspace(settings.workspace / "cache" / "lesson")
         with self.workspace.step("Recording a layer's inputs"), torch.no_grad(), arithmetic.fast_linears():
-            self._model, tokenizer = loading.load_model(folder, torch.float32), loading.load_tokenizer(folder)
+            model, tokenizer = loading.load_for_inference(folder, torch.float32), loading.load_tokenizer(folder)
             self._shortened = without_summaries(describe_folder)(folder, self._scratch)
             self._text = reader.calibration(small.calibration)
             heldout = reader.heldout(small.evaluation, small.calibration.calibration_data)
-            rows = self._text.tokenize(tokenizer, self._model.config)
-            self._heldout_rows = heldout.tokenize(tokenizer, self._model.config)[:8]
+            rows = self._text.tokenize(tokenizer, model.config)
+            self._heldout_rows = heldout.tokenize(tokenizer, model.config)[:8]
             generator = torch.Generator().manual_seed(0)
             noise = [torch.randint(len(tokenizer), (len(row),), generator=generator).tolist() for row in rows]
-            blocks, attention = self._family.blocks_of(self._model), self._family.sublayers[0]
+            blocks, attention = self._family.blocks_of(model), self._family.sublayers[0]
             layer = blocks[len(blocks) // 2].get_submodule(f"{attention.module}.{attention.inputs[0]}")
-            self.W = layer.weight[:ROWS].clone()
+            self.W = layer.weight[:ROWS].to("cpu", copy=True)
             self.calibration, self.heldout, self.random = (
-                self._inputs(layer, each) for each in (rows, self._heldout_rows, noise)
+                self._inputs(model, layer, each) for each in (rows, self._heldout_rows, noise)
             )
-            self._original = self._streams(self._model)
+            self._original = self._streams(model)
+        del model, blocks, layer
+        device.release_memory()
 
-    def _inputs(self, layer: Any, rows: list[list[int]]) -> Tensor:
+    def _inputs(self, model: Any, layer: Any, rows: list[list[int]]) -> Tensor:
         seen = []
-        with layer.register_forward_pre_hook(lambda _, args: seen.append(args[0][0, 1:])):
+        with layer.register_forward_pre_hook(lambda _, args: seen.append(args[0][0, 1:].cpu())):
             for row in rows:
-                self._family.decoder_of(self._model)(torch.tensor([row]), use_cache=False)
+                self._family.decoder_of(model)(torch.tensor([row], device=model.device), use_cache=False)
         return torch.cat(seen)
 
     def library_gptq(self, H: Tensor, scales: Tensor, dampening: float) -> Tensor:
@@ -71,15 +76,18 @@ class SampleLayer:
             recipe = self._recipe.replace(method=method)
             checkpoint = without_summaries(quantize)(self._shortened, recipe, self._text, method, self._scratch)
             with torch.no_grad(), arithmetic.fast_linears():
-                gap = self._streams(loading.load_model(checkpoint.path, torch.float32)) - self._original
+                gap = self._streams(loading.load_for_inference(checkpoint.path, torch.float32)) - self._original
+            device.release_memory()
         return (gap.norm(dim=-1) / self._original.norm(dim=-1)).median(1).values.tolist()
 
     def _streams(self, model: Any) -> Tensor:
+        decoder = self._family.decoder_of(model)
         outputs = (
-            self._family.decoder_of(model)(torch.tensor([row]), output_hidden_states=True).hidden_states
+            decoder(torch.tensor([row], device=model.device), output_hidden_states=True).hidden_states
             for row in self._heldout_rows
         )
-        return torch.cat([torch.cat(states[1:-1]) for states in outputs], 1)  # the last has been through the final norm
+        # The last state has been through the final norm.
+        return torch.cat([torch.cat(states[1:-1]).cpu() for states in outputs], 1)
 
 
 def memory_bandwidth() -> float:

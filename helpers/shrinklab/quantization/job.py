@@ -179,5 +179,14 @@ class Job:
                 device=device.name(),
             )
             self.workspace.save(record)
+        if device.has_gpu():
+            self._leave_the_gpu()
         self._after_saving()
         return record
+
+    def _leave_the_gpu(self) -> None:
+        """Move the model to the host. Notebook 03's kernel keeps the job while notebook 04 needs the GPU."""
+        from compressed_tensors.offload import remove_dispatch
+
+        remove_dispatch(self.model).cpu()
+        device.release_memory()

@@ -1,5 +1,6 @@
 """Matrix products, by the fastest means that the device has."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -9,15 +10,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shrinklab import compat
+from shrinklab.runtime import programs
 from shrinklab.runtime.device import gpu_has_bfloat16, has_gpu
 
 AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
 VNNI = AVX512 and bool(torch.cpu.get_capabilities().get("avx512_vnni"))  # without it, int8 products are slow
 
 
+def limit_threads() -> None:
+    """Give torch no more threads than the process has cores, unless a variable sets their number.
+
+    torch counts the machine's cores, which a container's CPU limit does not hide.
+    """
+    chosen = os.environ.get("OMP_NUM_THREADS") or os.environ.get("MKL_NUM_THREADS")
+    if not chosen and (cores := programs.usable_cores()) < torch.get_num_threads():
+        torch.set_num_threads(cores)
+
+
 def working_dtype(device: torch.device) -> torch.dtype:
     """Return bfloat16 where the hardware multiplies it, and float32 elsewhere: emulation is four times slower."""
-    if device.type == "cuda":
+    if device.type != "cpu":
         return torch.bfloat16 if gpu_has_bfloat16() else torch.float32
     return torch.bfloat16 if AVX512 and torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 

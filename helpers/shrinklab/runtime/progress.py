@@ -12,6 +12,7 @@ from typing import Any, TextIO, TypeVar
 
 from shrinklab import compat
 from shrinklab.errors import LabError
+from shrinklab.runtime import memory
 
 SECONDS_BETWEEN_LINES = 10
 T = TypeVar("T")
@@ -140,6 +141,13 @@ def step(label: str, log: Path) -> Iterator[Progress]:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error):
             raise LabError(
                 f"{label}: the disk that holds {log.parent} is full. Free some space and run again."
+            ) from error
+        if memory.is_exhausted(error):
+            memory.release_held_by(error)
+            raise LabError(
+                f"{label}: the GPU ran out of memory. Finished work is kept. Stop other kernels and servers that use "
+                "the GPU, and run again. If there are none, lower max_seq_length, num_calibration_samples or "
+                "num_fewshot, or choose a smaller model."
             ) from error
         raise
     finally:

@@ -1,7 +1,8 @@
 """Quantize a model a block at a time, with two residual streams: the original model's and the quantized model's.
 
 A block is a few sublayers of one shape: a norm, input layers that read it, something without weights, and an output
-layer whose result is added to the stream. Only the streams and one block are ever on the device.
+layer whose result is added to the stream. Only one block is on the device at a time. Streams that do not fit
+beside it stay on the host, and visit the device a batch at a time.
 """
 
 import copy
@@ -50,6 +51,20 @@ class Batch:
     quantized: Tensor
     arguments: list[dict[str, Any]]
 
+    def on(self, device: torch.device) -> "Batch":
+        """Return the batch with its streams on the device. Streams that are already there are not copied."""
+        quantized = self.quantized.to(device)
+        original = quantized if self.original is self.quantized else self.original.to(device)
+        return replace(self, original=original, quantized=quantized)
+
+
+@dataclass(frozen=True)
+class Streams:
+    """How many residual streams there are, and where they are kept. Without the repair, one serves as both."""
+
+    count: int
+    home: torch.device
+
 
 class _Recorder(nn.Module):
     """A stand-in for a block, which records the masks and positions that the model would give it."""
@@ -59,25 +74,34 @@ class _Recorder(nn.Module):
         return hidden
 
 
-def embed(model: Any, rows: list[Tensor], device: torch.device, weight: float = 1.0) -> list[Batch]:
-    """Batch the rows, and start both streams from their embeddings. `weight` is how much each token counts."""
+def embed(model: Any, rows: list[Tensor], device: torch.device, streams: Streams, weight: float = 1.0) -> list[Batch]:
+    """Batch the rows, and start the streams from their embeddings. `weight` is how much each token counts."""
     family, batches = families.of(model), []
-    decoder, recorders = family.decoder_of(model), [_Recorder() for _ in family.blocks_of(model)]
+    whole, stand_ins = family.decoder_of(model), nn.ModuleList(_Recorder() for _ in family.blocks_of(model))
+    with patch_attr(whole, family.blocks, stand_ins), patch_attr(whole, "norm", nn.Identity()):
+        decoder = plain_copy(whole, device, share=True)
     rows, dtype = sorted(rows, key=len, reverse=True), working_dtype(device)
-    with patch_attr(decoder, family.blocks, nn.ModuleList(recorders)), patch_attr(decoder, "norm", nn.Identity()):
-        while rows:
-            count = max(1, BATCH_TOKENS // len(rows[0]))
-            group = [row for row in rows[:count] if len(row) >= 0.75 * len(rows[0])]
-            rows, ids = rows[len(group) :], nn.utils.rnn.pad_sequence(group, batch_first=True)
-            real = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in group])[:, None]
-            embedded = model.get_input_embeddings()(ids.to(model.device)).float()
-            hidden = decoder(inputs_embeds=embedded, use_cache=False).last_hidden_state.to(device)
-            positions = tuple(part.to(device, dtype) for part in recorders[0].arguments["position_embeddings"])
-            arguments = [
-                {"position_embeddings": positions, "attention_mask": r.arguments["attention_mask"]} for r in recorders
-            ]
-            batches.append(Batch(weight**0.5 * real.to(device), hidden, hidden.clone(), arguments))
+    while rows:
+        count = max(1, BATCH_TOKENS // len(rows[0]))
+        group = [row for row in rows[:count] if len(row) >= 0.75 * len(rows[0])]
+        rows, ids = rows[len(group) :], nn.utils.rnn.pad_sequence(group, batch_first=True)
+        real = torch.arange(ids.shape[1]) < torch.tensor([len(row) for row in group])[:, None]
+        embedded = decoder.get_input_embeddings()(ids.to(device)).float()
+        hidden = decoder(inputs_embeds=embedded, use_cache=False).last_hidden_state.to(streams.home)
+        arguments = _block_arguments([each.arguments for each in decoder.get_submodule(family.blocks)], dtype)
+        second = hidden.clone() if streams.count == 2 else hidden
+        batches.append(Batch(weight**0.5 * real.to(device), hidden, second, arguments))
     return batches
+
+
+def _block_arguments(recorded: list[dict[str, Any]], dtype: torch.dtype) -> list[dict[str, Any]]:
+    """Keep each block's positions and mask, on the host. Blocks that share a mask go on sharing it."""
+    positions = tuple(part.to(dtype).cpu() for part in recorded[0]["position_embeddings"])
+    masks = {id(each["attention_mask"]): each["attention_mask"] for each in recorded}
+    kept = {key: mask.cpu() for key, mask in masks.items() if mask is not None}
+    return [
+        {"position_embeddings": positions, "attention_mask": kept.get(id(each["attention_mask"]))} for each in recorded
+    ]
 
 
 def plain_copy(module: nn.Module, device: torch.device, dtype: torch.dtype | None = None, share: bool = False) -> Any:
@@ -96,10 +120,8 @@ def fit(model: Any, batches: list[Batch], options: Options) -> dict[Any, Fitted]
     fitted: dict[Any, Fitted] = {}
     family = families.of(model)
     progress.current().expect(len(family.blocks_of(model)), "blocks")
-    if not options.repair:  # one stream is enough
-        batches = [replace(batch, original=batch.quantized) for batch in batches]
     for index, block in enumerate(family.blocks_of(model)):
-        working = plain_copy(block, batches[0].original.device)
+        working = plain_copy(block, batches[0].weights.device)
         for sublayer in family.sublayers:
             fitter = _SublayerFitter(block, working, sublayer, index, batches, options, fitted)
             fitter.fit_input_layers()
@@ -129,7 +151,7 @@ class _SublayerFitter:
         self.model_norm, self.model_inner = getattr(block, sublayer.norm), getattr(block, sublayer.module)
         self.multiplier = getattr(block, "residual_multiplier", 1.0)  # Granite's
         self.index, self.batches, self.options, self.fitted = index, batches, options, fitted
-        self.device = batches[0].original.device
+        self.device = batches[0].weights.device
         self.dtype = working_dtype(self.device)
         self.norm = getattr(working, sublayer.norm).float()
         self.inner = getattr(working, sublayer.module).to(self.dtype)
@@ -139,7 +161,8 @@ class _SublayerFitter:
             return self.inner(x.to(self.dtype))
         arguments = batch.arguments[self.index]
         mask = None if arguments["attention_mask"] is None else arguments["attention_mask"].to(self.device)
-        return self.inner(x.to(self.dtype), **{**arguments, "attention_mask": mask})[0]
+        positions = tuple(part.to(self.device) for part in arguments["position_embeddings"])
+        return self.inner(x.to(self.dtype), position_embeddings=positions, attention_mask=mask)[0]
 
     def _normed(self, stream: Tensor) -> Tensor:
         return nn.functional.rms_norm(stream, stream.shape[-1:], self.norm.weight, self.norm.variance_epsilon)
@@ -155,17 +178,18 @@ class _SublayerFitter:
         """Fit the layers that read the norm to the original model's outputs. They share one Hessian."""
         W = self._weights(self.sublayer.inputs)
         sums = self._sums(W.shape[1], W.shape[1])
-        for batch in self.batches:
+        for stored in self.batches:
+            batch = stored.on(self.device)
             x, gap = self._normed(batch.quantized), None
             if self.options.repair:
                 gap = (original := self._normed(batch.original)) - x
-                batch.original.add_(self._run(original, batch), alpha=self.multiplier)
+                stored.original.copy_(batch.original.add_(self._run(original, batch), alpha=self.multiplier))
             sums.add(x.to(self.dtype), gap, batch.weights)
         s = torch.ones_like(W[0])
         if self.options.smooth:
             X = torch.cat(sums.sample)
             if weight := self.options.sink_weights.get(self.model_norm):
-                firsts = self._normed(torch.cat([batch.quantized[:, 0] for batch in self.batches]))
+                firsts = self._normed(torch.cat([batch.quantized[:, 0] for batch in self.batches]).to(self.device))
                 X = torch.cat([X, firsts * (weight * len(X) / len(firsts)) ** 0.5])
             wanted = self.options.smooth(X, W, torch.arange(len(s), device=self.device))
             s = self._divide(self.model_norm.weight.data, wanted)
@@ -180,8 +204,11 @@ class _SublayerFitter:
         layer, W = getattr(self.inner, self.sublayer.output), self._weights((self.sublayer.output,))
         sums, inputs = self._sums(W.shape[1], W.shape[0]), []
         with patch_attr(self.inner, self.sublayer.output, nn.Identity()):
-            for batch in self.batches:
-                inputs.append(x := self._run(self._normed(batch.quantized), batch))
+            for stored in self.batches:
+                batch = stored.on(self.device)
+                x = self._run(self._normed(batch.quantized), batch)
+                # These inputs are several times the size of a stream. A GPU computes them again, to spare its memory.
+                inputs.append(x if x.is_cpu else None)
                 target = (batch.original - batch.quantized).div_(self.multiplier) if self.options.repair else None
                 # The next norm divides a token by its size, so an error in a large token matters less.
                 sums.add(x, target, batch.weights / (batch.original.norm(dim=-1) + 1e-6))
@@ -202,8 +229,10 @@ class _SublayerFitter:
         if self.options.repair:
             W = solver.retarget(W, H, sums.G - linear(W, H), self.options.dampening)
         self._solve((self.sublayer.output,), W, H, s)
-        for batch, x in zip(self.batches, inputs, strict=True):
-            batch.quantized.add_(layer(x), alpha=self.multiplier)
+        for stored, kept in zip(self.batches, inputs, strict=True):
+            stream = stored.quantized.to(self.device)
+            output = self._run(self._normed(stream), stored) if kept is None else layer(kept)
+            stored.quantized.copy_(stream.add_(output, alpha=self.multiplier))
 
     def _divide(self, stored: Tensor, s: Tensor) -> Tensor:
         """Divide values of the checkpoint by s. Returns the factor that really applies, once they are rounded."""

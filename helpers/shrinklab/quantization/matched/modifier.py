@@ -14,10 +14,10 @@ from llmcompressor.modifiers.quantization import QuantizationMixin
 from llmcompressor.pipelines import CalibrationPipeline
 
 from shrinklab.errors import LabError
-from shrinklab.models import families
+from shrinklab.models import families, footprint
 from shrinklab.quantization.matched import attention_sinks, blocks, smoothing, solver, synthetic_text
 from shrinklab.quantization.plan import MATCHED_DAMPENING
-from shrinklab.runtime import device
+from shrinklab.runtime import arithmetic, device
 
 WEIGHT_FORMATS = (("int", 4, "group"), ("int", 8, "channel"), ("float", 8, "channel"))  # those that the solver has
 
@@ -86,12 +86,15 @@ class MatchedModifier(Modifier, QuantizationMixin):
     def fit(self, model: Any, rows: list[torch.Tensor]) -> None:
         """Quantize the model in place, with these rows of tokens as calibration data."""
         options, where = self._options(model.dtype), device.current()
+        arithmetic.limit_threads()
         model.eval()
         if options.smooth is smoothing.solve:
             options = replace(options, sink_weights=attention_sinks.weights(model, rows, where))
         synthetic = synthetic_text.generate(model, rows, where, self.effort) if options.repair else []
         weight = synthetic_text.MAX_WEIGHT * sum(map(len, rows)) / max(1, sum(map(len, synthetic)))
-        batches = blocks.embed(model, rows, where) + blocks.embed(model, synthetic, where, min(1, weight))
+        streams = _place_streams(model, rows + synthetic, 2 if options.repair else 1, where)
+        batches = blocks.embed(model, rows, where, streams)
+        batches += blocks.embed(model, synthetic, where, streams, min(1, weight)) if synthetic else []
         try:
             fitted = blocks.fit(model, batches, options)
         except torch.linalg.LinAlgError as error:
@@ -100,14 +103,32 @@ class MatchedModifier(Modifier, QuantizationMixin):
             ) from error
         del batches
         while fitted:
-            layer, own = fitted.popitem()
-            # In 16 bits, code times scale would not always divide back into the same code.
-            layer.weight.data = solver.dequantize(own.codes, own.scales).to(layer.weight.device)
-            layer.weight_scale.data = own.scales.to(layer.weight.device)
-            compress_module(layer)
-            layer.weight_scale.data = layer.weight_scale.data.to(options.grid.scale_dtype)
+            _pack(*fitted.popitem(), options.grid, where)
             device.trim_host_memory()
         model.apply(enable_quantization)
+
+
+def _place_streams(model: Any, rows: list[torch.Tensor], count: int, where: torch.device) -> blocks.Streams:
+    """Keep the streams on the GPU if they fit its free memory beside the solver, and otherwise on the host."""
+    if where.type != "cpu":
+        device.release_memory()
+        shape, itemsize = footprint.Shape.of(model.config.to_dict()), arithmetic.working_dtype(where).itemsize
+        needed = shape.stream_bytes(sum(map(len, rows)), count)
+        needed += shape.block_fitting_bytes(max(map(len, rows)), itemsize)
+        if needed > footprint.USABLE * device.gpu().free_bytes:
+            return blocks.Streams(count, torch.device("cpu"))
+    return blocks.Streams(count, where)
+
+
+def _pack(layer: Any, fitted: blocks.Fitted, grid: solver.Grid, where: torch.device) -> None:
+    """Store a layer's codes and scales in the checkpoint's format. The work is done on the device."""
+    home, scales = layer.weight.device, fitted.scales.to(where)
+    # In 16 bits, code times scale would not always divide back into the same code.
+    layer.weight = torch.nn.Parameter(solver.dequantize(fitted.codes.to(where), scales), requires_grad=False)
+    layer.weight_scale = torch.nn.Parameter(scales, requires_grad=False)
+    compress_module(layer.to(where))
+    layer.weight_scale.data = layer.weight_scale.data.to(grid.scale_dtype)
+    layer.to(home)
 
 
 @CalibrationPipeline.register("matched")
