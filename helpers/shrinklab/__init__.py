@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 # An idle OpenMP thread spins 300,000 times before it sleeps, on a core that its partner may be waiting for when another
 # process is busy. The runtime reads this once, as torch loads it, so it is set before anything else is imported.
+# llama.cpp's server inherits it, and waits in the same way.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from shrinklab.runtime import programs
 from shrinklab.runtime.device import gpu_has_bfloat16, has_gpu
 
 AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.backends.mkldnn.is_available()
-VNNI = AVX512 and bool(torch.cpu.get_capabilities().get("avx512_vnni"))  # without it, int8 products are slow
+# torch 2.10, in the CUDA 12 lock, has no public call for the processor's flags.
+_FLAGS = Path("/proc/cpuinfo").read_text(encoding="utf-8").split() if AVX512 else []
+VNNI = "avx512_vnni" in _FLAGS  # without it, int8 products are slow
 
 
 def limit_threads() -> None:
@@ -31,7 +34,7 @@ def working_dtype(device: torch.device) -> torch.dtype:
     """Return bfloat16 where the hardware multiplies it, and float32 elsewhere: emulation is four times slower."""
     if device.type != "cpu":
         return torch.bfloat16 if gpu_has_bfloat16() else torch.float32
-    return torch.bfloat16 if AVX512 and torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
+    return torch.bfloat16 if AVX512 and "avx512_bf16" in _FLAGS else torch.float32
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """The serve stage: start a server with the OpenAI API on this machine's loopback address."""
 
-import os
 import sys
 
 from shrinklab.errors import LabError
@@ -11,10 +10,6 @@ from shrinklab.runtime.progress import say
 from shrinklab.serving import local, vllm_options, vllm_program, vllm_server
 from shrinklab.serving.server import Server
 from shrinklab.storage.workspace import Workspace
-
-# llama.cpp's threads meet at an OpenMP barrier hundreds of times a token. By default each spins 300,000 times before it
-# sleeps, on the core that a late thread needs if another process is busy. Its own `poll` option has no effect there.
-SPINS_BEFORE_SLEEPING = "1000"
 
 
 def serve(model: Checkpoint | SourceModel, name: str, port: int, workspace: Workspace) -> Server:
@@ -43,5 +38,4 @@ def _with_llama_cpp(model: Checkpoint | SourceModel, name: str, port: int, works
         export(model, file, workspace)
     threads = programs.usable_cores()  # any more make llama.cpp many times slower
     command = [sys.executable, "-m", f"{__package__}.llama_server", file, name, port, threads]
-    variables = {"GOMP_SPINCOUNT": os.environ.get("GOMP_SPINCOUNT", SPINS_BEFORE_SLEEPING)}
-    return local.start("llama.cpp", command, variables, name, port, workspace)
+    return local.start("llama.cpp", command, {}, name, port, workspace)
