@@ -1,7 +1,8 @@
 # Once .venv exists its Python is used, so a PYTHON that was named for set-up need not be named again.
 PYTHON ?= $(firstword $(wildcard .venv/bin/python) python3)
 BIN := .venv/bin
-TESTS := --ignore=tests/acceptance
+# Tests of small models gain more from two processes than from two threads.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --ignore=tests/acceptance -n 2
 COMPILE := $(BIN)/uv pip compile --universal --python-version 3.11 --annotation-style line \
 	--custom-compile-command "make lock" --quiet
 LINUX := sys_platform == 'linux'
@@ -21,10 +22,10 @@ lab: setup
 	$(BIN)/jupyter lab notebooks
 
 test: setup
-	$(BIN)/pytest $(TESTS) $(ARGS)
+	$(PYTEST) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 unit: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(TESTS) -m "not slow" -n 2 $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 acceptance: setup
 	$(BIN)/pytest tests/acceptance $(ARGS)
