@@ -1,6 +1,8 @@
 import functools
 import os
 import shutil
+import subprocess
+import sys
 import uuid
 from dataclasses import replace
 
@@ -8,10 +10,12 @@ import kit
 import pytest
 import servers
 from hypothesis import settings as hypothesis_settings
+from pipeline_yaml import parse
 
 from shrinklab import evaluate, quantize
 from shrinklab.config.settings import Settings
 from shrinklab.openshift import kube
+from shrinklab.runtime.kit import MATERIALS
 from shrinklab.storage import minio
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
@@ -91,3 +95,10 @@ def cluster(kubeconfigs, monkeypatch):
     made = kube.Cluster(f"p{uuid.uuid4().hex[:12]}")
     servers.plant(made, "Namespace", made.namespace)
     return made
+
+
+@pytest.fixture(scope="session")
+def compiled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compiled")
+    subprocess.run([sys.executable, MATERIALS / "11" / "quantization_pipeline.py"], cwd=folder, check=True)
+    return parse(folder / "quantization_pipeline.yaml")

@@ -10,8 +10,8 @@ import kit
 import pytest
 import servers
 import yaml
+from pipeline_yaml import parse
 from rigs import control_plane, stand_ins
-from test_pipeline import parse
 
 import shrinklab
 from benchmarks import scripted

@@ -11,7 +11,7 @@ import kit
 import nbformat
 import pytest
 import torch
-from test_pipeline import parse
+from pipeline_yaml import parse
 
 from shrinklab import cli
 from shrinklab.config.settings import GROUP_OF, Settings

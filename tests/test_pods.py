@@ -12,9 +12,9 @@ import kit
 import pod_environment
 import pytest
 import servers
+from pipeline_yaml import parse
 from rigs import argo_size
 from test_faults import can
-from test_pipeline import parse
 
 from shrinklab.config.settings import Settings
 from shrinklab.openshift import bootstrap, wheel
