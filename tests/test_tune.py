@@ -83,7 +83,7 @@ def test_the_winner_is_a_settings_file_for_notebook_03_and_the_pipeline(int4):
     record = tune(int4)
     assert len(completed(record.trials)) == 3 and record.trials[0].parameters["method"] == "matched"
     winner = sources.load({"workspace": int4.workspace}, int4.workspace / "records" / "tiny-int4" / "winner.yaml")
-    assert quantize(winner).plan.method == record.winner.method == definition.arguments(winner).method
+    assert quantize(winner).plan.method == record.winner["method"] == definition.arguments(winner)["method"]
     assert all(draw(record).as_png() for draw in (plots_results.parallel_coordinates, plots_results.trade_offs))
     assert tune(int4.replace(max_trials=1)).trials == record.trials
 

@@ -64,8 +64,14 @@ def done(line: str) -> None:
         say(line)
 
 
+def _in_jupyter() -> bool:
+    """Tell whether this process is a running kernel. A library may import ipykernel without starting one."""
+    module = sys.modules.get("ipykernel.kernelapp")
+    return module is not None and module.IPKernelApp.initialized()
+
+
 def _console() -> TextIO:
-    return _log.console or (sys.stdout if "ipykernel" in sys.modules else sys.stderr)
+    return _log.console or (sys.stdout if _in_jupyter() else sys.stderr)
 
 
 class Progress:
@@ -110,7 +116,7 @@ def quiet(log: Path) -> Iterator[None]:
         for handler in {handler for logger in loggers for handler in getattr(logger, "handlers", ())}:
             if vars(handler).get("stream") in (sys.stdout, sys.stderr):
                 stack.callback(handler.setStream, handler.setStream(_log))
-        if "ipykernel" in sys.modules:
+        if _in_jupyter():
             stack.enter_context(compat.jupyter_without_display())
         stack.enter_context(redirect_stdout(_log))
         stack.enter_context(redirect_stderr(_log))
