@@ -114,4 +114,4 @@ def test_vllm_is_used_when_it_is_there(evaluated, tmp_path, monkeypatch):
 def test_llama_cpps_threads_soon_sleep_while_they_wait(evaluated, monkeypatch):
     monkeypatch.setenv("OMP_DISPLAY_ENV", "verbose")
     serve(evaluated, port=0).stop()
-    assert "GOMP_SPINCOUNT = '1000'" in (evaluated.workspace / "logs" / "serve-tiny-int8.log").read_text()
+    assert "GOMP_SPINCOUNT = '200'" in (evaluated.workspace / "logs" / "serve-tiny-int8.log").read_text()

@@ -25,7 +25,7 @@ def run(code, **variables):
 @pytest.mark.skipif(sys.platform != "linux", reason="torch uses GNU OpenMP on Linux only")
 def test_torchs_openmp_runtime_spins_briefly():
     shown = run("import shrinklab, torch", OMP_DISPLAY_ENV="verbose").stderr
-    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", shown)) == {"1000"}
+    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", shown)) == {"200"}
 
 
 @pytest.mark.parametrize(("name", "value", "spins"), [("OMP_WAIT_POLICY", "ACTIVE", None), ("GOMP_SPINCOUNT", "7", 7)])

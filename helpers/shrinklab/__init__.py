@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 # process is busy. The runtime reads this once, as torch loads it, so it is set before anything else is imported.
 # llama.cpp's server inherits it, and waits in the same way.
 if "OMP_WAIT_POLICY" not in os.environ:
-    os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "200")
 
 _MODULES = {
     "LabError": "errors",
