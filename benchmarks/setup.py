@@ -1,4 +1,4 @@
-"""Time `make setup` in a fresh clone with empty caches, and the first import, which also writes the bytecode."""
+"""Time `make setup` in a fresh clone with empty caches, and the first import of the largest libraries."""
 
 import subprocess
 import tempfile
@@ -19,7 +19,7 @@ def main() -> None:
         subprocess.run(["git", "clone", "--quiet", kit.ROOT, clone], check=True)
         empty = {name: f"{scratch}/{name}" for name in ("UV_CACHE_DIR", "PIP_CACHE_DIR", "JUPYTER_DATA_DIR")}
         setup, imports = ["make", "-C", clone, "setup"], [clone / ".venv/bin/python", "-c", LIBRARIES]
-        steps = {"setup": setup, "setup again": setup, "first import": imports, "second import": imports}
+        steps = {"setup": setup, "setup again": setup, "first import": imports}
         rows = [
             {
                 "step": name,

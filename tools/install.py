@@ -49,7 +49,8 @@ def install(lock: Path) -> None:
         run([*uv, "uninstall", "--quiet", *target, *others], "Cannot change .venv. Delete it, and run make again.")
     # Only a terminal gets uv's progress bars. Elsewhere it would print a line for each package.
     quiet = [] if sys.stderr.isatty() else ["--quiet"]
-    packages = ["--no-deps", "--requirements", lock, "--editable", kit.ROOT]
+    # Without bytecode, each import takes three times as long wherever Python may not write its own.
+    packages = ["--no-deps", "--compile-bytecode", "--requirements", lock, "--editable", kit.ROOT]
     run(
         [*uv, "install", *quiet, *target, *options, *packages], f"Cannot install {lock.name}. {INDEX_REMEDY}", variables
     )
