@@ -32,7 +32,7 @@ def install(lock: Path, name: str, log: Path) -> Path:
             options, variables = uv_settings.from_pip()
             _uv(["venv", "--allow-existing", "--python", sys.executable, folder], variables, name, log, shown)
             packages = ["--python", folder / "bin" / "python", "--no-deps", "--requirements", lock]
-            _uv(["pip", "install", *options, *packages], variables, name, log, shown)
+            _uv(["pip", "install", "--compile-bytecode", *options, *packages], variables, name, log, shown)
 
     return programs.install_once(folder, fill)
 
