@@ -25,7 +25,7 @@ test: setup
 	$(PYTEST) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 unit: setup
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) --dist worksteal -m "not slow" $(ARGS)
 
 acceptance: setup
 	$(BIN)/pytest tests/acceptance $(ARGS)
