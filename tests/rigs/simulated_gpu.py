@@ -249,7 +249,7 @@ torch.accelerator.empty_cache = torch.accelerator.reset_peak_memory_stats = lamb
 device.has_gpu = lambda: True
 device.current = lambda: DEVICE
 device.gpu_has_bfloat16 = lambda: _card.has_bfloat16
-device.gpu = lambda: device.Gpu(_card.name, _card.capability, False, _free_bytes(), 1, _card.capacity)
+device.gpu = lambda: device.Gpu(_card.name, _card.capability, False, _free_bytes())
 
 
 def _adapt_compressed_tensors():

@@ -19,8 +19,6 @@ class Gpu:
     capability: tuple[int, int]
     is_amd: bool
     free_bytes: int
-    count: int  # of GPUs; the other fields describe the first
-    total_bytes: int
 
 
 def has_gpu() -> bool:
@@ -44,8 +42,7 @@ def gpu() -> Gpu:
     import torch
 
     card = torch.cuda.get_device_properties(0)
-    free, total = torch.cuda.mem_get_info(0)
-    return Gpu(card.name, (card.major, card.minor), bool(torch.version.hip), free, torch.cuda.device_count(), total)
+    return Gpu(card.name, (card.major, card.minor), bool(torch.version.hip), torch.cuda.mem_get_info(0)[0])
 
 
 def name() -> str:
