@@ -19,11 +19,11 @@ from shrinklab.config.job import (
     EvaluationConfig,
     LabConfig,
     ModelConfig,
-    RecipeConfig,
     StorageConfig,
     TuningConfig,
     VerdictConfig,
 )
+from shrinklab.config.recipe import RecipeConfig
 from shrinklab.config.serving import EndpointConfig, LoadConfig, ServingConfig
 from shrinklab.errors import LabError, nearest
 from shrinklab.runtime.device import has_gpu

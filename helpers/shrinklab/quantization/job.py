@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from shrinklab import compat
-from shrinklab.config.job import RecipeConfig
+from shrinklab.config.recipe import RecipeConfig
 from shrinklab.data.tokens import CalibrationText
 from shrinklab.errors import LabError
 from shrinklab.models import families

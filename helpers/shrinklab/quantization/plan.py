@@ -1,6 +1,6 @@
 """Working out what a run will do: the recipe settings, with every `auto` resolved for one model."""
 
-from shrinklab.config.job import RecipeConfig
+from shrinklab.config.recipe import RecipeConfig
 from shrinklab.config.schemes import SCHEMES, Scheme
 from shrinklab.errors import LabError
 from shrinklab.models import families

@@ -10,7 +10,7 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.offload import remove_dispatch
 
 from shrinklab import compat
-from shrinklab.config.job import RecipeConfig
+from shrinklab.config.recipe import RecipeConfig
 from shrinklab.config.schemes import SCHEMES
 from shrinklab.errors import LabError
 from shrinklab.models import loading, model_folder

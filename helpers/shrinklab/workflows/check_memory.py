@@ -7,7 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from shrinklab.config.job import BUNDLED_TASK, CalibrationConfig, EvaluationConfig, RecipeConfig
+from shrinklab.config.job import BUNDLED_TASK, CalibrationConfig, EvaluationConfig
+from shrinklab.config.recipe import RecipeConfig
 from shrinklab.config.schemes import SCHEMES
 from shrinklab.models import families
 from shrinklab.models.footprint import BATCH_SIZE, USABLE, Shape

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from shrinklab.config.job import RecipeConfig, TuningConfig
+from shrinklab.config.job import TuningConfig
+from shrinklab.config.recipe import RecipeConfig
 from shrinklab.config.schemes import SCHEMES
 from shrinklab.errors import LabError
 from shrinklab.models import model_folder

@@ -3,7 +3,7 @@
 import shutil
 from dataclasses import dataclass, replace
 
-from shrinklab.config.job import RecipeConfig
+from shrinklab.config.recipe import RecipeConfig
 from shrinklab.data.tokens import CalibrationText, HeldoutText
 from shrinklab.evaluation.cached_model import CachedModel
 from shrinklab.models import loading, shortening
