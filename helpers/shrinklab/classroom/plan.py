@@ -30,7 +30,7 @@ ENVIRONMENT_GB, WHEELS_GB = 9, 4  # the larger of the kit's two locks on Linux, 
 VLLM_GB, VLLM_WHEELS_GB = max(vllm_program.INSTALLED_BYTES.values()) / GB, 4.2  # for a workbench with a GPU
 PIPELINE_SERVER = {"cpus": 1.3, "memory_gib": 3.4, "storage_gb": 10}  # what OpenShift AI requests for each
 # Settings that differ between the instructor's machine and an attendee's workbench.
-NOT_SHARED = ("workspace", "output_path", "namespace", "s3_prefix", "pipeline_url", "minio_image")
+NOT_SHARED = ("workspace", "output_path", "overwrite", "namespace", "s3_prefix", "pipeline_url", "minio_image")
 
 
 class ClassPlan(Record):

@@ -59,7 +59,7 @@ class Config(BaseModel):
     @classmethod
     def _tidy(cls, name: str, value: Any) -> Any:
         """Strip spaces, and forgive the letter case of a choice."""
-        if isinstance(value, bool):
+        if isinstance(value, bool) and cls.model_fields[name].annotation is not bool:
             raise LabError(f"{name} cannot be {value}. If it is a word, put it in quotes.")
         if not isinstance(value, str):
             return value
@@ -69,6 +69,8 @@ class Config(BaseModel):
     def _explain(cls, problem: Any) -> str:
         name, value = problem["loc"][0], problem["input"]
         value = re.sub(r"//.*@", "//...@", value) if isinstance(value, str) else value  # hides a password in a URL
+        if cls.model_fields[name].annotation is bool:
+            return f"{name} cannot be {value!r}. It takes true or false."
         if words := cls.choices(name):
             return f"{name} cannot be {value!r}. Did you mean '{nearest(value, words)}'? It takes {', '.join(words)}."
         return f"{name} cannot be {value!r}: {problem['msg'].removeprefix('Value error, ').replace('Input', 'it')}."

@@ -22,6 +22,7 @@ class LabConfig(Config):
         "The folder for models, records, logs and reports.", Path("workspace"), validate_default=True
     )
     output_path: str = setting("The quantized model's name, on disk and in S3. Auto: from the model and type.", "")
+    overwrite: bool = setting("Lets a name that holds a model of another base or type be given to this one.", False)
 
     @field_validator("workspace")
     @classmethod

@@ -126,6 +126,10 @@ class Settings:
     def output_path(self) -> str:
         return self.lab.output_path
 
+    @property
+    def overwrite(self) -> bool:
+        return self.lab.overwrite
+
 
 GROUPS: dict[str, type[Config]] = {
     name: config for name, config in get_type_hints(Settings).items() if name != "given_names"

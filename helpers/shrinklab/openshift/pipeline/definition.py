@@ -28,7 +28,7 @@ from shrinklab.storage.atomic import writing
 NAME = "shrinklab-quantization"
 MOUNTS = {environment.VOLUME: "/mnt/volume", environment.CONNECTION: "/mnt/connection"}
 GROUPS = ("model", "recipe", "calibration", "evaluation", "verdict", "data", "storage", "placement", "volume")
-PARAMETERS = ("output_path", "wheel_url", *names_in(*GROUPS))
+PARAMETERS = ("output_path", "overwrite", "wheel_url", *names_in(*GROUPS))
 # What the first step works out for the later ones.
 RESOLVED = {"settings": str, "secret": str, "accelerator": str, "count": str}
 RESOLVED_JSON: dict[str, type] = {"selector": dict, "volume_selector": dict, "taints": list}
