@@ -87,7 +87,12 @@ class Job:
         return None
 
     def _inputs(self, plan: Plan) -> str:
-        return fingerprint(self.source.digest, plan.model_dump(), self.rows, kit.versions(*WRITERS))
+        return fingerprint(
+            self.source.digest,
+            plan.model_dump(exclude_defaults=True) | {"note": plan.note},
+            self.rows,
+            kit.versions(*WRITERS),
+        )
 
     def load(self) -> None:
         """Load the model, and set `model`, `dataset`, `scheme` and `ignore`."""

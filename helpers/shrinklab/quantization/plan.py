@@ -38,6 +38,8 @@ def make_plan(recipe: RecipeConfig, source: SourceModel) -> Plan:
         observer=recipe.observer or observers.get(method, "minmax"),
         smoothing_strength=strength,
         note=note,
+        kv_cache=recipe.kv_cache,
+        ignore=recipe.ignored_layers,
     )
 
 

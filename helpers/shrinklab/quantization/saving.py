@@ -57,7 +57,7 @@ def plan_that_ran(described: Plan, planned: Plan, recipe: RecipeConfig) -> Plan:
     A recipe that was written by hand may depart from any default. It may not contradict a setting that the user gave,
     nor the quantization type, on which the model's name and limits depend.
     """
-    names = RecipeConfig.model_fields
+    names = RecipeConfig.model_fields.keys() - {"kv_cache", "ignore", "recipe"}
     changes = {
         n: getattr(described, n) for n in names if (getattr(described, n) or None) != (getattr(planned, n) or None)
     }

@@ -1,5 +1,6 @@
 """Base models, recipes and quantized checkpoints."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,16 @@ class SourceModel(Versioned, ModelIdentity):
         return ModelIdentity.model_validate(self.model_dump())
 
 
+def label_of(name: str, *content: Any) -> str:
+    """Return the start of a name, fit for a folder or a Kubernetes object, and a short hash of what it stands for."""
+    return f"{re.sub('[^a-z0-9]+', '-', name.lower())[:16].strip('-') or 'recipe'}-{fingerprint(*content)[:6]}"
+
+
+def variant_of(formats: str, kv_cache: str | None, ignore: list[str]) -> str:
+    """Name a kind of checkpoint: `int4`, `int4-kv8`, `int4-except-1a2b3c`, or `my-recipe-4d5e6f`."""
+    return "-".join(filter(None, [formats, kv_cache and "kv8", ignore and label_of("except", sorted(ignore))]))
+
+
 class Plan(Record):
     """The recipe settings, with every `auto` worked out. None means no effect on this type and method."""
 
@@ -45,6 +56,14 @@ class Plan(Record):
     observer: str | None
     smoothing_strength: float | None
     note: str = ""  # why the method is not the one that was asked for
+    kv_cache: str | None = None
+    ignore: list[str] = []  # the layers that the user asked to leave in 16 bits
+    recipe: str | None = None  # the label of the user's own recipe, whose formats stand in place of the type's
+
+    @property
+    def variant(self) -> str:
+        """Name the kind of checkpoint. One name holds one variant of one base, by whichever method."""
+        return variant_of(self.recipe or self.quantization_type, self.kv_cache, self.ignore)
 
     @property
     def needs_text(self) -> bool:
