@@ -116,6 +116,15 @@ class Connection:
         listed = (item for page in pages for item in page.get("Contents", ()))
         return {item["Key"].removeprefix(prefix): item for item in listed if not item["Key"].endswith("/")}
 
+    def subfolders(self, folder: str) -> list[str]:
+        """List the names of the folders directly below this one."""
+        prefix = f"{folder}/" if folder else ""
+        pages = self.client.get_paginator("list_objects_v2").paginate(Bucket=self.bucket, Prefix=prefix, Delimiter="/")
+        return [item["Prefix"].removeprefix(prefix)[:-1] for page in pages for item in page.get("CommonPrefixes", ())]
+
+    def url(self, folder: str) -> str:
+        return f"s3://{join(self.bucket, folder)}/"
+
     def delete(self, keys: list[str]) -> None:
         for start in range(0, len(keys), 1000):
             batch = {"Objects": [{"Key": key} for key in keys[start : start + 1000]], "Quiet": True}
