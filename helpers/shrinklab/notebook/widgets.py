@@ -6,7 +6,7 @@ from typing import Any
 
 import ipywidgets
 
-from shrinklab.config.settings import choices, field_of
+from shrinklab.config.settings import Settings, choices, field_of
 from shrinklab.errors import LabError
 from shrinklab.notebook import parameters
 from shrinklab.report import tables
@@ -18,31 +18,42 @@ def _label() -> dict[str, Any]:
 
 
 def choose(*names: str) -> Any:
-    """Show controls for these settings. A change applies from the next `parameters.current()`, in any notebook."""
-    settings = parameters.current()
-    values = settings.values()
+    """Show controls for these settings. A change applies from the next `parameters.current()`."""
     if not parameters.interactive():
+        values = parameters.current().values()
         return tables.facts("Settings", {name: _shown(values[name]) for name in names})
-    message = ipywidgets.HTML()
+    controls, message, shown = {name: _control(name) for name in names}, ipywidgets.HTML(), {}
+
+    def refresh(settings: Settings) -> None:
+        for name, control in controls.items():
+            value = _shown(settings.values()[name])
+            if isinstance(control, ipywidgets.Text):
+                control.placeholder = value
+            unset = "" if isinstance(control, ipywidgets.Text) else "auto"
+            shown[name] = value if name in settings.given_names else unset
+            control.value = shown[name]
 
     def changed(change: Any) -> None:
+        if change.new == shown[name := change.owner.description]:
+            return
         try:
-            parameters.remember(**{change.owner.description: change.new})
-            message.value = escape(f"{change.owner.description} is now {change.new or 'auto'}.")
+            parameters.choose(name, change.new)
+            message.value = escape(f"{name} is now {change.new or 'auto'}. It applies to the cells that you run next.")
         except LabError as error:
             message.value = f"<b>Not changed.</b> {escape(str(error))}"
+            change.owner.value = shown[name]
 
-    controls = []
-    for name in names:
-        given = str(values[name]) if name in settings.given_names else ""
-        common = {"description": name, "tooltip": field_of(name).description, **_label()}
-        if choices(name):
-            control = ipywidgets.Dropdown(options=["auto", *choices(name)], value=given or "auto", **common)
-        else:
-            control = ipywidgets.Text(given, placeholder=_shown(values[name]), continuous_update=False, **common)
+    parameters.watch(refresh)
+    for control in controls.values():
         control.observe(changed, "value")
-        controls.append(control)
-    return ipywidgets.VBox([*controls, message])
+    return ipywidgets.VBox([*controls.values(), message])
+
+
+def _control(name: str) -> Any:
+    common = {"description": name, "tooltip": field_of(name).description, **_label()}
+    if choices(name):
+        return ipywidgets.Dropdown(options=["auto", *choices(name)], **common)
+    return ipywidgets.Text(continuous_update=False, **common)
 
 
 def _shown(value: Any) -> str:
