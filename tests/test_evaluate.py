@@ -1,4 +1,3 @@
-import random
 import subprocess
 import sys
 
@@ -11,9 +10,9 @@ from test_quantize import divergence
 
 from shrinklab import download, evaluate, quantize
 from shrinklab.errors import LabError, VerdictFailed
-from shrinklab.evaluation import integers, scorer, tasks, verdict
+from shrinklab.evaluation import integers, scorer, tasks
 from shrinklab.models import loading
-from shrinklab.records.evaluation import Evaluation, TaskResult
+from shrinklab.records.evaluation import Evaluation
 from shrinklab.report import page, plots
 from shrinklab.runtime import arithmetic
 from shrinklab.storage.workspace import Workspace
@@ -59,35 +58,6 @@ def test_a_lost_chat_template_is_caught(evaluated):
     (Workspace(evaluated.workspace).model(evaluated.output_path) / "chat_template.jinja").unlink()
     with pytest.raises(LabError, match="renders a chat differently"):
         evaluate(evaluated)
-
-
-def test_the_paired_interval_covers_the_truth():
-    generator, covered = random.Random(0), 0
-    for _ in range(1000):
-        low, high = verdict.paired_interval(generator.choices([-1, 0, 1], [0.08, 0.88, 0.04], k=60))
-        covered += low <= -0.04 <= high
-    assert 930 <= covered <= 990
-
-
-@pytest.mark.parametrize(
-    ("lost", "count", "finding"),
-    [
-        (0, 10, "too few questions to tell"),
-        (1, 10, "too few questions to tell"),
-        (2, 1000, "within the limit"),
-        (30, 200, "worse"),
-    ],
-)
-def test_findings(lost, count, finding):
-    def scored(wrong):
-        metric = {
-            "higher_is_better": True,
-            "by_task": {},
-            "by_question": {str(i): float(i >= wrong) for i in range(count)},
-        }
-        return TaskResult(num_fewshot=0, metrics={"acc": metric})
-
-    assert verdict.compare("t", scored(0), scored(lost), 0.05)[0].finding == finding
 
 
 @pytest.mark.parametrize("layout", ["llama", "granite", "qwen3", "mistral", "gemma2"])

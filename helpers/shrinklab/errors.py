@@ -13,7 +13,7 @@ class LabError(Exception):
 
 
 class VerdictFailed(LabError):
-    """The quantized model is further from its base than the limits allow."""
+    """The verdict on a quantized model is not a pass: it failed, or is inconclusive."""
 
 
 def nearest(word: object, valid: Iterable[str]) -> str:

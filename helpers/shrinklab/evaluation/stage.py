@@ -30,7 +30,7 @@ def evaluate(
     config: VerdictConfig,
     workspace: Workspace,
 ) -> Evaluation:
-    """Measure both models, one in memory at a time. A failing verdict is returned, not raised."""
+    """Measure both models, one in memory at a time. A verdict that is not a pass is returned, not raised."""
     with workspace.step("Tokenizing the held-out text"):
         from shrinklab.evaluation import task_results
         from shrinklab.evaluation.cached_model import QUESTIONS, CachedModel
@@ -84,6 +84,6 @@ def evaluate(
             Answer(question=question, base=old, quantized=new)
             for question, old, new in zip(QUESTIONS, base_answers, answers, strict=True)
         ],
-        verdict=verdict.judge(closeness, scores, limits),
+        verdict=verdict.judge(closeness, scores, limits, {task.name: task.available for task in tasks}),
         files=checkpoint.files,
     )

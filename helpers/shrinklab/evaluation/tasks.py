@@ -48,6 +48,11 @@ class Task:
         return self.spec.name
 
     @property
+    def available(self) -> int:
+        """How many questions it has, whatever the limit."""
+        return sum(len(member.task_docs) for member in self.members.values())
+
+    @property
     def generates(self) -> bool:
         """Whether the model writes every answer, and is never asked how likely a given one is."""
         return all(member.config.output_type == "generate_until" for member in self.members.values())

@@ -17,11 +17,26 @@ class Limits(Record):
 
 
 class LimitCheck(Record):
+    """One measure against its limit. An `unsettled` one is within it, but on too few questions to rule out a drop."""
+
     measure: str
     value: float
-    setting: str
+    setting: str  # blank if no setting moves the limit
     limit: float
-    passed: bool
+    outcome: Literal["pass", "unsettled", "inconclusive", "fail"]
+    note: str = ""  # what an unsettled check does rule out, or what would settle an inconclusive one
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def passed(self) -> bool:
+        return self.outcome in ("pass", "unsettled")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: Any) -> Any:
+        if not isinstance(stored, dict) or "outcome" in stored or "passed" not in stored:
+            return stored
+        return {**stored, "outcome": "pass" if stored["passed"] else "fail"}
 
 
 class Verdict(Record):
@@ -29,6 +44,7 @@ class Verdict(Record):
     limits: Limits
     tasks: list[str]  # those that it covers
     checks: list[LimitCheck]
+    made_with: dict[str, Any] = {}  # the evaluation's settings; format 1 has none
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -40,6 +56,14 @@ class Verdict(Record):
         """The outcome as tables show it: anything but a pass stands out."""
         return "pass" if self.passed else self.outcome.upper()
 
+    @property
+    def reasons(self) -> str:
+        """Sentences on why it failed, on what would settle it, or on what a pass leaves unsettled. May be blank."""
+        if self.outcome == "fail":
+            failed = [check for check in self.checks if check.outcome == "fail"]
+            return "; ".join(f"{c.measure} is {c.value:.3g}, with {c.setting} {c.limit:g}" for c in failed) + "."
+        return " ".join(check.note for check in self.checks if check.note and check.passed == self.passed)
+
     @model_validator(mode="before")
     @classmethod
     def _from_format_1(cls, stored: Any) -> Any:
@@ -49,11 +73,12 @@ class Verdict(Record):
         return {**stored, "outcome": "pass" if stored["passed"] else "fail", "tasks": list(dict.fromkeys(tasks))}
 
     def require_pass(self, name: str, kept_at: str = "") -> None:
-        if not self.passed:
-            failed = [check for check in self.checks if not check.passed]
-            reasons = "; ".join(f"{c.measure} is {c.value:.3g}, with {c.setting} {c.limit:g}" for c in failed)
-            kept = f" It is kept at {kept_at}." if kept_at else ""
-            raise VerdictFailed(f"{name} failed: {reasons}.{kept} Try a calibrated method, more text or more bits.")
+        """Raise VerdictFailed, with the reasons and a remedy, unless this is a pass."""
+        kept = f" It is kept at {kept_at}." if kept_at else ""
+        if self.outcome == "fail":
+            raise VerdictFailed(f"{name} failed: {self.reasons}{kept} Try a calibrated method, more text or more bits.")
+        if self.outcome == "inconclusive":
+            raise VerdictFailed(f"The verdict on {name} is inconclusive. {self.reasons}{kept}")
 
 
 class Closeness(Record):
@@ -89,6 +114,7 @@ class Score(Record):
     num_fewshot: int
     base: float
     quantized: float
+    higher_is_better: bool = True
     questions: int = 0
     interval: tuple[float, float] | None = None  # 95%, for the change
     finding: str = "not scored by question"
@@ -108,6 +134,8 @@ class EvaluationData(Record):
     heldout_data: str
     heldout_digest: str
     task_digests: dict[str, str]  # of each task's questions, limit and few-shot count
+    checked_against: str | None = None  # the calibration text that it was compared with, if there is any to be had
+    rows_left_out: int = 0  # held-out rows that the calibration text also has
 
 
 class Evaluation(StageResult):

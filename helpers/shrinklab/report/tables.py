@@ -108,12 +108,24 @@ def verdict(record: Evaluation) -> Table:
         {
             "measure": check.measure,
             "value": check.value,
-            "limit": f"{check.setting} {check.limit:g}",
-            "result": "pass" if check.passed else "FAIL",
+            "limit": f"{check.setting or 'at least'} {check.limit:g}",
+            "result": check.outcome if check.passed else check.outcome.upper(),
         }
         for check in record.verdict.checks
     ]
-    return Table(f"Verdict on {record.output_path}: {record.verdict.label}", rows)
+    note = " ".join(filter(None, [_heldout_text(record), *(check.note for check in record.verdict.checks)]))
+    return Table(f"Verdict on {record.output_path}: {record.verdict.label}", rows, note=note)
+
+
+def _heldout_text(record: Evaluation) -> str:
+    if not (data := record.data):
+        return ""
+    text = f"Held-out text: {len(record.closeness.kl_by_row)} rows of {data.heldout_data}"
+    if data.rows_left_out:
+        return f"{text}, without {data.rows_left_out} that the calibration text also has."
+    if record.plan.needs_text and not data.checked_against:
+        return f"{text}. The calibration text is not to be had here, so the two were not compared."
+    return f"{text}."
 
 
 def scores(record: Evaluation) -> Table:
