@@ -4,8 +4,9 @@ Importing this registers the device for good, so use a subprocess, and import it
 `insert(card)` chooses the card. With `meta=True` no floats are computed or stored, so that a model of real size can be
 measured; token ids, indices and masks keep their values.
 
-It does not cover Triton, `is_cuda` branches, the libraries' workspaces or fragmentation. The choice of attention kernel
-is a model of CUDA's, which errs towards the kernel that takes most memory.
+It does not cover Triton, `is_cuda` branches, the libraries' workspaces or fragmentation. llmcompressor's GPTQ kernel
+counts as one launch, and gives the values of its reference implementation. The choice of attention kernel is a model of
+CUDA's, which errs towards the kernel that takes most memory.
 """
 
 import collections
@@ -14,6 +15,7 @@ import weakref
 from dataclasses import dataclass
 
 import torch
+from compressed_tensors.utils.impl_backend import ImplBackend
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -285,3 +287,10 @@ def _adapt_compressed_tensors():
 
 
 _adapt_compressed_tensors()
+
+
+@ImplBackend.register("gptq_block_update", lambda weights, *_, **__: isinstance(weights, Sim), 0)
+def _gptq_kernel(*args, **kwargs):
+    COUNTS["launches"] += 1
+    if not _meta:
+        ImplBackend.call("gptq_block_update", *_map(_unwrap, args), **_map(_unwrap, kwargs))

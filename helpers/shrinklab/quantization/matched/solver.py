@@ -9,48 +9,17 @@ would put the model back on the original's track. Two sums over the calibration 
 `retarget` moves W towards T. `quantize` then rounds it, keeping tr((W - Q) H (W - Q)ᵀ) small.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
+from shrinklab.quantization.matched import columns
+from shrinklab.quantization.matched.grid import Grid
 from shrinklab.runtime.arithmetic import linear
 
 STEP = 0.6  # the share of the repair that is made: all of it would fit the calibration text too closely
 RIDGE = 3.0  # the repair's damping, as a multiple of the rounding's
-BLOCK = 32  # columns rounded between two updates of all the rest
 CHUNKS = 16  # steps in which the columns are put in order
 CLIPS = (1.0, 1.05, 0.95, 0.9, 0.85, 0.8)
-
-
-@dataclass(frozen=True)
-class Grid:
-    """The values that a weight may take: a code times its group's scale. No group size means one scale a row."""
-
-    bits: int
-    group_size: int | None = None
-    floating: bool = False
-    scale_dtype: torch.dtype = torch.bfloat16
-
-    def round_(self, x: Tensor) -> Tensor:
-        if self.floating:
-            return x.copy_(x.clamp_(-448, 448).to(torch.float8_e4m3fn))
-        return x.round_().clamp_(-(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1)
-
-    def covering_scales(self, groups: Tensor) -> Tensor:
-        """Return the scales at which each group's largest weight just fits.
-
-        int4 has one more level below zero than above. A signed scale gives that level to the largest weight.
-        """
-        low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-        if self.bits == 8:
-            return torch.maximum(high, -low) / (448 if self.floating else 127)
-        return torch.where(high > -low, high, low) / -(2 ** (self.bits - 1))
-
-    def storable(self, scales: Tensor) -> Tensor:
-        """Round scales as the checkpoint will hold them, so that the codes are chosen for the real values."""
-        stored = scales.to(self.scale_dtype).float()
-        return torch.where(stored.abs() < 1e-30, 2.0**-24, stored)
 
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
@@ -81,8 +50,8 @@ def ordered_factor(H: Tensor) -> tuple[Tensor, Tensor]:
         done = R[left, end:]
         unexplained = H[left[start:]][:, left].T - linear(done, done[start:])
         corner = torch.linalg.cholesky(unexplained[start:].flip(0, 1)).flip(0, 1)
-        R[left, start:end] = columns = torch.linalg.solve_triangular(corner.T, unexplained, upper=False, left=False)
-        variance[left] -= columns.square_().sum(1)
+        R[left, start:end] = found = torch.linalg.solve_triangular(corner.T, unexplained, upper=False, left=False)
+        variance[left] -= found.square_().sum(1)
     return order, R[order].triu_()
 
 
@@ -105,35 +74,27 @@ def gptq(W: Tensor, R: Tensor, scales: Tensor, grid: Grid) -> Tensor:
     H = R Rᵀ with R upper triangular. Column j is then best rounded from W_j + Σ_{i<j} (W_i - Q_i) R_ij / R_jj, which is
     the paper's update with no need for H's inverse. W and scales come transposed, so that a column is contiguous.
     """
-    codes, errors = W.clone(), torch.empty_like(W)
-    for start in range(0, len(W), BLOCK):
+    codes, errors, size = W.clone(), torch.empty_like(W), columns.block_size(W)
+    for start in range(0, len(W), size):
         # Pass on the errors of the last 1, 2, 4... blocks to as many that follow. Most of the work is then in a few
         # large products, and every block gets the errors of all before it.
-        reach = BLOCK * (start // BLOCK & -(start // BLOCK))
-        before, after, block = slice(start - reach, start), slice(start, start + reach), slice(start, start + BLOCK)
+        reach = size * (start // size & -(start // size))
+        before, after, block = slice(start - reach, start), slice(start, start + reach), slice(start, start + size)
         codes[after] += linear((R[before, after] / R.diagonal()[after]).T, errors[before].T)
-        pending, shares = codes[block], (R[block, block] / R.diagonal()[block]).triu_(1)
-        for code, weight, scale, error, share in zip(
-            pending, W[block], scales[block], errors[block], shares, strict=True
-        ):
-            torch.addcmul(weight, grid.round_(code.div_(scale)), scale, value=-1, out=error)
-            pending.addr_(share, error)
+        shares = (R[block, block] / R.diagonal()[block]).triu_(1)
+        columns.round_block_(codes[block], W[block], shares, scales[block], grid, errors[block])
     return codes
 
 
 def polish(W: Tensor, H: Tensor, codes: Tensor, scales: Tensor, grid: Grid) -> Tensor:
     """Choose each code again, now that all the others are known. Transposed, as in `gptq`."""
-    pull, errors = H / H.diagonal()[:, None], (W - codes * scales).contiguous()
-    for start in range(0, len(W), BLOCK):
-        block = slice(start, start + BLOCK)
-        wishes = pull[block] @ errors
-        for code, scale, error, wish, share in zip(
-            codes[block], scales[block], errors[block], wishes, pull[block, block].T, strict=True
-        ):
-            change = grid.round_(torch.addcdiv(code, wish, scale)).sub_(code)
-            code += change
-            error -= change.mul_(scale)
-            wishes.addr_(share, change, alpha=-1)
+    pull, errors, size = H / H.diagonal()[:, None], (W - codes * scales).contiguous(), columns.block_size(W)
+    for start in range(0, len(W), size):
+        block = slice(start, start + size)
+        before, changes = codes[block] * scales[block], torch.empty_like(codes[block])
+        codes[block] = torch.addmm(before, pull[block], errors)
+        columns.round_block_(codes[block], before, pull[block, block].T.triu(1), scales[block], grid, changes)
+        errors[block] += changes
     return codes
 
 
