@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import subprocess
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from shrinklab.config.settings import PROFILES
 from shrinklab.records import JsonObject
 from shrinklab.report.tables import Table
 from shrinklab.runtime import kit
-from shrinklab.storage.atomic import write_json
+from shrinklab.storage.atomic import read_json, write_json
 
 # Holds a processor that has AVX-512 and bfloat16 to what an older one has.
 AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
@@ -42,6 +43,12 @@ def timed(command: Sequence[object], log: Path, env: Mapping[str, str] = {}) -> 
     if child.returncode:
         raise RuntimeError(f"{log} says why this failed: {command}")
     return time.monotonic() - started, peak_kb * 1024 / 1e9
+
+
+def contend(job: JsonObject, file: Path, python: str = sys.executable, env: Mapping[str, str] = {}) -> dict[str, float]:
+    """Run a job of contenders.py, which is kept with its log at `file`. Returns its seconds and peaks of memory."""
+    _, memory = timed([python, "-m", "benchmarks.contenders", write_json(file, job)], file.with_suffix(".log"), env)
+    return read_json(file.with_suffix(".result")) | {"peak_gb": memory}
 
 
 def publish(title: str, rows: list[JsonObject], path: Path) -> None:

@@ -8,6 +8,8 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +19,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 Job = dict[str, Any]
 
 
-def ours(job: Job) -> Callable[[], None]:
-    import shrinklab.quantization.saving  # noqa: F401
-    from shrinklab.api.quantize import quantize
-    from shrinklab.config.settings import Settings
+def stage(job: Job) -> Callable[[], object]:
+    import shrinklab
 
-    def run() -> None:
-        quantize(Settings.of(**job["settings"])).path.rename(job["out"])
+    for slow_to_import in ("quantization.saving", "quantization.recipes", "evaluation.task_results"):
+        import_module(f"shrinklab.{slow_to_import}")
+    return partial(getattr(shrinklab, job["stage"]), **job["settings"])
 
-    return run
+
+def ours(job: Job) -> Callable[[], object]:
+    quantize: Any = stage(job | {"stage": "quantize"})
+    return lambda: quantize().path.rename(job["out"])
 
 
 def stock(job: Job) -> Callable[[], None]:
@@ -104,11 +108,20 @@ def unpack_gptaq(job: Job) -> None:
     plain.save_pretrained(job["out"])
 
 
-if __name__ == "__main__":
-    given = json.loads(Path(sys.argv[1]).read_bytes())
-    work = {"ours": ours, "stock": stock, "gptaq": gptaq}[given["runner"]](given)
+def main(file: Path) -> None:
+    job = json.loads(file.read_bytes())
+    work = {"ours": ours, "stage": stage, "stock": stock, "gptaq": gptaq}[job["runner"]](job)
+    if allowed := job.get("gpu_bytes"):
+        torch.cuda.set_per_process_memory_fraction(min(1.0, allowed / torch.cuda.get_device_properties(0).total_memory))
     started = time.monotonic()
     work()
-    Path(sys.argv[1]).with_suffix(".seconds").write_text(str(time.monotonic() - started), encoding="utf-8")
-    if given["runner"] == "gptaq":
-        unpack_gptaq(given)
+    result = {"seconds": time.monotonic() - started}
+    if allowed:
+        result["gpu_gb"] = torch.cuda.max_memory_allocated() / 1e9
+    file.with_suffix(".result").write_text(json.dumps(result), encoding="utf-8")
+    if job["runner"] == "gptaq":
+        unpack_gptaq(job)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -19,7 +19,7 @@ from shrinklab.models import loading
 from shrinklab.records import JsonObject
 from shrinklab.runtime import digests, kit
 from shrinklab.runtime.digests import fingerprint
-from shrinklab.storage.atomic import write_json, write_text
+from shrinklab.storage.atomic import write_text
 from shrinklab.storage.workspace import Workspace
 
 
@@ -77,23 +77,24 @@ def spread(tokenizer: Any, text: str, count: int, length: int) -> list[list[int]
     return [ids[start : start + length] for start in range(0, len(ids) - length + 1, gap)][:count]
 
 
+def with_calibration(
+    settings: Settings, tokenizer: Any, text: str, count: int, length: int
+) -> tuple[Settings, list[list[int]]]:
+    """Return settings that calibrate on passages of the text, and the rows that they give, for the peers."""
+    passages = tokenizer.batch_decode(spread(tokenizer, text, count, length + 8))
+    file = write_text(settings.workspace / "calibration.jsonl", texts.as_json_lines({"text": p} for p in passages))
+    settings = settings.replace(calibration_data=file, num_calibration_samples=count, max_seq_length=length)
+    read = DataReader(settings.data, Workspace(settings.workspace)).calibration(settings.calibration)
+    return settings, read.tokenize(tokenizer, loading.load_config(download(settings).path))
+
+
 def run(options: Namespace) -> list[JsonObject]:
     out = options.out.resolve()
     settings = Settings.of(profile="quick", workspace=out, model_id=options.model)
     workspace, base = Workspace(out), download(settings)
     tokenizer = loading.load_tokenizer(base.path)
     calibration, near, far = corpora(options.text, options.data)
-    # The kit reads text, so the peers get the rows that the kit makes of that text.
-    passages = tokenizer.batch_decode(spread(tokenizer, calibration, options.rows, options.length + 8))
-    file = write_text(out / "calibration.jsonl", "".join(json.dumps({"text": passage}) + "\n" for passage in passages))
-    settings = settings.replace(
-        calibration_data=file, num_calibration_samples=options.rows, max_seq_length=options.length
-    )
-    rows = (
-        DataReader(settings.data, workspace)
-        .calibration(settings.calibration)
-        .tokenize(tokenizer, loading.load_config(base.path))
-    )
+    settings, rows = with_calibration(settings, tokenizer, calibration, options.rows, options.length)
     heldout = {"near": spread(tokenizer, near, 8, options.length), "far": spread(tokenizer, far, 4, options.length)}
     task = BUNDLED_TASK if options.text == "bundled" else "arc_easy"
     with workspace.quiet():
@@ -120,18 +121,16 @@ def run(options: Namespace) -> list[JsonObject]:
         shutil.rmtree(folder, ignore_errors=True)
         own = settings.replace(quantization_type=contender["type"], effort=contender.get("effort"), output_path=name)
         job = contender | {"base": str(base.path), "out": str(folder), "rows": rows, "group_size": base.group_sizes[0]}
-        path = write_json(folder.with_suffix(".json"), job | {"settings": own.given()})
         python = options.gptqmodel_python if contender["runner"] == "gptaq" else sys.executable
         env = contender.get("env", {}) | {"GPTQMODEL_CPU_WORKERS": "2"}
-        _, memory = common.timed([python, "-m", "benchmarks.contenders", path], path.with_suffix(".log"), env)
+        costs = common.contend(job | {"settings": own.given()}, folder.with_suffix(".json"), python, env)
         model = CachedModel(name, folder, fingerprint(digests.of_folder(folder)), tokenizer, workspace)
         close = {key: model.closeness(each, references[key]) for key, each in heldout.items()}
         stored = folder.with_name(f"{name}-packed") if contender["runner"] == "gptaq" else folder
         results[0]["perplexity"] = close["near"].base_perplexity
         results.append({
             "contender": name,
-            "seconds": float(path.with_suffix(".seconds").read_bytes()),
-            "peak_gb": memory,
+            **costs,
             "mb": sum(file.stat().st_size for file in stored.glob("*.safetensors")) / 1e6,
             "kl_near": close["near"].kl,
             "kl_far": close["far"].kl,
