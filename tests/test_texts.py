@@ -1,17 +1,20 @@
+import csv
 import json
-from types import SimpleNamespace
+import tracemalloc
+from contextlib import nullcontext
 
 import kit
 import pyarrow
 import pyarrow.parquet
 import pytest
+from transformers import LlamaConfig
 
-from shrinklab.data import texts, tokens
+from shrinklab.data import formats, texts, tokens
 from shrinklab.errors import LabError
 
 TEXTS = ["Première, with a comma", 'Two; "quoted"']
 CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
-CONFIG = SimpleNamespace(hidden_size=64, max_position_embeddings=1024)
+CONFIG = LlamaConfig(hidden_size=64, num_attention_heads=4, max_position_embeddings=1024)
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +62,17 @@ def test_messages_come_from_parquet_csv_and_sharegpt(tmp_path):
         ("a.txt", "café".encode("cp1252"), "not UTF-8"),
         ("a.txt", b"\n", "holds no text"),
         ("a.parquet", b"text", "Cannot read"),
+        ("a.pdf", b"%PDF-1.4\n1 0 obj\n<< /Type /Catalog >>", "but a PDF"),
+        ("a.txt", rb"{\rtf1\ansi Hello}", "but an RTF"),
+        ("a.txt", b"<!-- saved -->\n<!DOCTYPE html><p>Hello", "but HTML"),
+        ("a.html", b"<p>Hello</p>", "but markup"),
+        ("a.txt", b'{"text": "Hello"}', "suffix .jsonl"),
+        ("a.txt", "Hello there".encode("utf-16-le"), "NUL characters"),
+        ("a.csv", "text\nHello".encode("utf-16-be"), "NUL characters"),
+        ("a.txt", b"word " * 1000 + bytes(9), "NUL characters"),
+        ("a.jsonl", rb'{"text": "H\u0000i"}', "row 1, for NUL characters"),
+        ("a.json", b'[{"text": "a"}, {"text": "b"}', "row 3, .* ends inside its array"),
+        ("a.json", b'[{"text": "a"}, {"text" "b"}]', "row 2, is not JSON"),
     ],
 )
 def test_a_bad_file_names_its_fault(tmp_path, name, content, message):
@@ -118,3 +132,67 @@ def test_the_bundled_texts_share_no_passage(settings):
         }
 
     assert not phrases(kit.calibration_text(settings).rows) & phrases(kit.heldout_text(settings).rows)
+
+
+def folder_of(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).write_text(name)
+    return str(root)
+
+
+@pytest.mark.parametrize(
+    ("read", "skipped"),
+    [
+        (["a.md", "night-train.txt", "sub/b.txt"], ["minutes.docx", "scan.pdf"]),
+        (["blood-test.txt", "notes.txt", "train-times.txt"], []),
+        (["train-00000.txt", "train_1.txt"], ["night-train.txt", "notes.txt", "test.txt"]),
+        (["train/a.txt"], ["test/a.txt"]),
+        (["wiki.train.raw"], ["about.txt", "wiki.test.raw"]),
+    ],
+)
+def test_a_folder_is_read_whole_unless_it_has_splits_and_skipped_files_are_named(tmp_path, capsys, read, skipped):
+    rows = texts.read_rows(folder_of(tmp_path, *read, *skipped, ".hidden.txt"), "train")
+    said = capsys.readouterr().err
+    assert (
+        [row["text"] for row in rows] == read and all(name in said for name in skipped) and bool(said) == bool(skipped)
+    )
+
+
+def test_a_folder_with_nothing_to_read_names_what_it_has(tmp_path):
+    with pytest.raises(LabError, match=r"test.txt \(not of the split 'train'\); scan.pdf \(not data"):
+        texts.read_rows(folder_of(tmp_path, "scan.pdf", "test.txt"), "train")
+
+
+def test_files_past_the_last_row_read_are_named(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(texts, "MAX_ROWS", 1)
+    texts.read_rows(folder_of(tmp_path, "a.txt", "b.txt"), "train")
+    assert "not read: b.txt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "piece", "refusal"),
+    [
+        ("a.txt", "", "word ", None),
+        ("a.txt", "", "a line\n", None),
+        ("a.json", "[", '{"text": "' + "word " * 50 + '"},', None),
+        ("a.json", '[{"text": "', "word ", "over 100,000 characters"),
+        ("a.jsonl", '{"text": "', "word ", "line 1, has over"),
+        ("a.csv", "text\n", "word ", "line 2, has over"),
+    ],
+)
+def test_a_huge_file_is_never_held_whole(tmp_path, monkeypatch, name, opening, piece, refusal):
+    monkeypatch.setattr(texts, "MAX_CHARACTERS", 100_000)
+    monkeypatch.setattr(formats, "MAX_ROW_CHARACTERS", 100_000)
+    monkeypatch.setattr(formats, "PIECE_CHARACTERS", 1000)
+    (tmp_path / name).write_text(opening + piece * (10_000_000 // len(piece)))
+    limit = csv.field_size_limit()
+    tracemalloc.start()
+    try:
+        with pytest.raises(LabError, match=refusal) if refusal else nullcontext():
+            rows = texts.read_rows(str(tmp_path / name), "train")
+            assert 100_000 < sum(len(row["text"]) for row in rows) < 103_000
+        assert tracemalloc.get_traced_memory()[1] < 1_000_000
+    finally:
+        tracemalloc.stop()
+        csv.field_size_limit(limit)

@@ -3,18 +3,16 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import date
 from typing import Any
 
 from shrinklab.config.job import CalibrationConfig
-from shrinklab.data import texts
-from shrinklab.errors import LabError, first_line
+from shrinklab.data import chats, texts
+from shrinklab.data.chats import FIXED_DATE as FIXED_DATE
+from shrinklab.errors import LabError
 
 HELDOUT_LENGTH = 512
 CHARACTERS_PER_TOKEN = 16  # a generous bound, so that a book is not tokenized for the sake of its first page
 MIN_DISTINCT_TOKENS = 64
-# Granite's chat template, among others, holds today's date. Fix it, or no result could be repeated tomorrow.
-FIXED_DATE = {"strftime_now": date(2025, 1, 1).strftime}
 
 
 def adds_bos(tokenizer: Any) -> bool:
@@ -27,14 +25,12 @@ def bos_policy(tokenizer: Any) -> str:
 
 def encode(tokenizer: Any, row: texts.Row, length: int) -> list[int]:
     """Tokenize a row. No BOS is added to a chat, whose template places its own, or to text that starts with one."""
-    if "messages" in row and tokenizer.chat_template:
-        try:
-            text, special = tokenizer.apply_chat_template(row["messages"], tokenize=False, **FIXED_DATE), False
-        except Exception as error:
-            raise LabError(f"The chat template refuses a row ({first_line(error)}). Correct its roles.") from error
+    if "messages" in row and (tokenizer.chat_template or "text" not in row):
+        text = chats.render(tokenizer, row)
     else:
-        text = texts.as_text(row)
-        special = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
+        text = row["text"]
+    templated = "messages" in row and tokenizer.chat_template
+    special = not templated and not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
     return tokenizer(text[: length * CHARACTERS_PER_TOKEN], add_special_tokens=special).input_ids[:length]
 
 
@@ -74,7 +70,10 @@ class CalibrationText:
         length = min(self.config.max_seq_length, _context_length(model_config))
         rows = sample(tokenizer, self.rows, self.config.num_calibration_samples, length, self.config.seed)
         phrases = {tuple(row[max(0, end - 4) : end]) for row in rows for end in range(1, len(row) + 1)}
-        distinct, needed = len({token for row in rows for token in row}), max(512, model_config.hidden_size)
+        distinct, needed = (
+            len({token for row in rows for token in row}),
+            max(512, model_config.get_text_config().hidden_size),
+        )
         if len(phrases) < needed or distinct < MIN_DISTINCT_TOKENS:
             raise LabError(
                 f"Too little or too repetitive calibration text: {sum(map(len, rows)):,} tokens in {len(rows)} rows, "
@@ -100,4 +99,4 @@ class HeldoutText:
 
 
 def _context_length(config: Any) -> int:
-    return getattr(config, "max_position_embeddings", None) or 2048
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or 2048

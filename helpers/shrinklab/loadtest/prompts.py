@@ -10,8 +10,8 @@ from shrinklab.errors import LabError
 
 def _candidates(rows: list[texts.Row]) -> list[str]:
     """List the distinct prompts in the rows. A conversation gives its first question."""
-    if len(rows) == 1 and rows[0].get("paragraph"):  # a file with one prompt on each line
-        return rows[0]["text"].splitlines()
+    if rows[0].get("paragraph") and all(row.get("cut") for row in rows[:-1]):  # a file with one prompt on each line
+        return [line for row in rows for line in row["text"].splitlines()]
     asked = [
         next((m["content"] for m in row.get("messages", ()) if m["role"] == "user"), row.get("text")) for row in rows
     ]
