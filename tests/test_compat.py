@@ -2,15 +2,17 @@
 
 import inspect
 import io
+import json
 import re
 from pathlib import Path
 
+import kit
 import pytest
 import torch
 import yaml
 
 from shrinklab import compat, quantize
-from shrinklab.models import loading
+from shrinklab.models import experts, loading
 from shrinklab.runtime.kit import PACKAGE
 
 
@@ -45,6 +47,37 @@ def test_int8_matmul_is_needed():
 def test_decoder_blocks_is_needed(tiny):
     model = loading.load_model(tiny())
     assert not public(model, "no_split") and compat.decoder_blocks(model) == list(model.model.layers)
+
+
+def test_skipped_on_loading_is_needed(tiny, monkeypatch):
+    from transformers import LlamaForCausalLM
+
+    monkeypatch.setattr(LlamaForCausalLM, "_keys_to_ignore_on_load_unexpected", [r"layers\.1\."])
+    model, report = LlamaForCausalLM.from_pretrained(tiny(), num_hidden_layers=1, output_loading_info=True)
+    assert not any(report.values())
+    stored = ["model.norm.weight", "model.layers.1.mlp.up_proj.weight"]
+    assert compat.skipped_on_loading(model, stored) == stored[1:]
+
+
+@pytest.fixture
+def experts_folder(settings, tiny):
+    return quantize(settings, model_id=tiny("mixtral"), method="rtn").path
+
+
+def test_keeping_experts_quantized_is_needed(experts_folder):
+    from transformers import AutoModelForCausalLM
+
+    assert experts.stacked(AutoModelForCausalLM.from_pretrained(experts_folder))
+    assert loading.load_model(experts_folder).model.layers[0].mlp.experts[0].up_proj.quantization_scheme
+
+
+def test_describe_unpacked_experts_is_needed(experts_folder):
+    from transformers import AutoModelForCausalLM
+
+    quantization = json.loads((experts_folder / "config.json").read_text())["quantization_config"]
+    del quantization["config_groups"][compat.READER_HINT]
+    kit.edit_json(experts_folder / "config.json", quantization_config=quantization)
+    assert AutoModelForCausalLM.from_pretrained(experts_folder, output_loading_info=True)[1]["missing_keys"]
 
 
 @pytest.fixture

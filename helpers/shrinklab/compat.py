@@ -5,7 +5,8 @@ it needless. Imports are inside the functions, since a pod installs only the lib
 """
 
 import functools
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -32,6 +33,55 @@ def int8_matmul(a: "Tensor", b: "Tensor") -> "Tensor":
 def decoder_blocks(model: Any) -> "list[nn.Module]":
     """List the repeated blocks of a model of any architecture. transformers names their class only privately."""
     return [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+
+
+def skipped_on_loading(model: Any, stored: list[str]) -> list[str]:
+    """List the stored tensors that an architecture never loads. transformers leaves them out of its loading report."""
+    patterns = model._keys_to_ignore_on_load_unexpected or ()
+    held = model.state_dict().keys()
+    return [name for name in stored if name not in held and any(re.search(each, name) for each in patterns)]
+
+
+@contextmanager
+def keeping_experts_quantized(unstack: Callable[[Any], None]) -> Iterator[None]:
+    """Make `from_pretrained` load a checkpoint's experts into the Linear layers that `unstack` gives the empty model.
+
+    transformers decompresses experts and stacks them, so their activations are never rounded. It knows only some
+    formats and families, and leaves the others' experts random.
+    """
+    from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer as Quantizer
+
+    prepare, update = Quantizer._process_model_before_weight_loading, Quantizer.update_weight_conversions
+
+    def prepare_unstacked(quantizer: Any, model: Any, **options: Any) -> None:
+        unstack(model)
+        prepare(quantizer, model, **options)
+
+    def without_stacking(quantizer: Any, conversions: list[Any], model: Any) -> list[Any]:
+        kept = [each for each in conversions if not any("experts.*" in source for source in each.source_patterns)]
+        return update(quantizer, kept, model)
+
+    changes = {"_process_model_before_weight_loading": prepare_unstacked, "update_weight_conversions": without_stacking}
+    with patch.multiple(Quantizer, **changes):
+        yield
+
+
+READER_HINT = "experts_for_transformers"  # the name of a config group that quantizes no layer
+
+
+def describe_unpacked_experts(quantization: dict[str, Any], stored: list[str]) -> None:
+    """Add a config group from which transformers learns that the experts are stored as `weight` and `weight_scale`.
+
+    It expects packed experts unless their group is FP8, so it would leave int8 and unquantized ones random. It takes
+    the first group with "experts" in a pattern, and then only multiplies weights by any scales. No layer matches this.
+    """
+    groups = quantization["config_groups"]
+    floats = all((each.get("weights") or {}).get("type") == "float" for each in groups.values())
+    unpacked = [name for name in stored if re.search(r"\.experts\.\d+\.\w+\.weight$", name)]
+    if unpacked and not (floats and f"{unpacked[0]}_scale" in stored):
+        weights = {"num_bits": 8, "type": "float", "strategy": "channel", "symmetric": True}
+        hint = {"targets": [f"re:^{READER_HINT}$"], "weights": weights, "format": quantization["format"]}
+        quantization["config_groups"] = {READER_HINT: hint, **groups}
 
 
 def keep_compressed(model: Any) -> None:

@@ -12,7 +12,8 @@ from pathlib import Path
 from shrinklab.config.job import ModelConfig
 from shrinklab.config.schemes import SCHEMES
 from shrinklab.errors import LabError
-from shrinklab.models import hub, model_folder
+from shrinklab.models import hub, model_folder, soundness
+from shrinklab.models.model_folder import INDEX
 from shrinklab.records import JsonObject
 from shrinklab.records.model import SourceModel
 from shrinklab.runtime import digests
@@ -22,14 +23,15 @@ from shrinklab.storage.atomic import read_json, write_json
 from shrinklab.storage.prefetch_cache import PrefetchCache
 from shrinklab.storage.workspace import Workspace
 
-INDEX = "model.safetensors.index.json"
-
 
 def download(config: ModelConfig, workspace: Workspace, cache: PrefetchCache | None = None) -> SourceModel:
     """Make sure that the model is on disk. One that is already there, and untouched, needs no request to the Hub."""
     model_id, (folder, note) = config.model_id, paths(config, workspace)
     with workspace.lock(f".base-{note.stem}", wait=True):
         known = on_disk(config, workspace)
+        if known and not read_json(note).get("checked"):  # format 1 made no checks
+            soundness.require_sound(folder)
+            write_json(note, read_json(note) | {"checked": True})
         if known and not model_id.startswith("s3://"):
             return known
         with workspace.step(f"Fetching {model_id}"):
@@ -41,15 +43,15 @@ def download(config: ModelConfig, workspace: Workspace, cache: PrefetchCache | N
                 if known and revision == known.revision:
                     return known
             elif cache and (manifest := cache.manifest(name_in_cache(config, workspace))):
-                _discard(folder, note)
+                _discard(folder, note, workspace)
                 cache.get(name_in_cache(config, workspace), manifest, folder)
                 revision = manifest.revision
             else:
-                _discard(folder, note)
-                revision = _from_hub(model_id, config.model_revision, folder)
+                revision = _from_hub(config, workspace)
+            soundness.require_sound(folder)
             digest = fingerprint(digests.of_folder(folder, model_folder.model_files(folder)))
             source = _describe(folder, model_id, revision, digest)
-            write_json(note, source.model_dump(mode="json", exclude={"path"}))
+            write_json(note, source.model_dump(mode="json", exclude={"path"}) | {"checked": True})
             return source
 
 
@@ -84,7 +86,7 @@ def on_disk(config: ModelConfig, workspace: Workspace) -> SourceModel | None:
     return _describe(folder, config.model_id, noted.revision, noted.digest)  # the table of schemes may have grown
 
 
-def _discard(folder: Path, note: Path) -> None:
+def _discard(folder: Path, note: Path, workspace: Workspace) -> None:
     """Remove a copy that was once complete and is now out of date. An unfinished one stays, to be resumed."""
     if note.exists():
         shutil.rmtree(folder, ignore_errors=True)
@@ -125,8 +127,10 @@ def _describe(folder: Path, model_id: str, revision: str | None, digest: str) ->
     )
 
 
-def _from_hub(model_id: str, revision: str, folder: Path) -> str:
-    commit, files = hub.listing(model_id, revision)
+def _from_hub(config: ModelConfig, workspace: Workspace) -> str:
+    model_id, (folder, note) = config.model_id, paths(config, workspace)
+    commit, files = hub.listing(model_id, config.model_revision)
+    _discard(folder, note, workspace)
     _select(model_id, files, folder, lambda names: hub.fetch(model_id, commit, names, folder))
     return commit
 
@@ -139,7 +143,7 @@ def _from_s3(config: ModelConfig, workspace: Workspace, known: SourceModel | Non
         revision = fingerprint({name: item["ETag"] for name, item in listed.items()})
         if not known or revision != known.revision:
             if "config.json" in listed:
-                _discard(folder, note)
+                _discard(folder, note, workspace)
             _select(config.model_id, listed, folder, lambda names: folders.get(s3, prefix, names, folder))
     return revision
 
@@ -153,7 +157,7 @@ def _select(model_id: str, offered: Collection[str], folder: Path, fetch: Callab
     _require_causal(model_id, read_json(folder / "config.json"))
     if sharded and INDEX not in offered:
         raise LabError(f"{model_id} has no safetensors weights, and pickled ones can run code. Convert it first.")
-    weights = sorted(set(read_json(folder / INDEX)["weight_map"].values())) if sharded else ["model.safetensors"]
+    weights = model_folder.shard_names(folder / INDEX) if sharded else ["model.safetensors"]
     for name in weights:
         if name not in offered or not re.fullmatch(r"[\w.-]+\.safetensors", name):
             raise LabError(f"{model_id} lists the shard {json.dumps(name)}, but does not hold it. Get a whole copy.")
@@ -169,7 +173,8 @@ def _select(model_id: str, offered: Collection[str], folder: Path, fetch: Callab
 
 def _require_causal(model_id: str, config: JsonObject) -> None:
     architecture = (config.get("architectures") or ["model of no stated architecture"])[0]
-    if not architecture.endswith(("ForCausalLM", "LMHeadModel")):
+    sees = architecture.endswith("ForConditionalGeneration") and "vision_config" in config
+    if config.get("is_encoder_decoder") or not (sees or architecture.endswith(("ForCausalLM", "LMHeadModel"))):
         raise LabError(f"{model_id} is a {architecture}, not a causal language model. Choose a text-generation model.")
     if "quantization_config" in config:
         raise LabError(f"{model_id} is already quantized. Set model_id to the model that it was made from.")

@@ -3,22 +3,49 @@
 `matched`, smoothing, AWQ, fast scoring and GGUF export need a row. A family without one gets stock GPTQ or rounding.
 """
 
+import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+# The parts of a model that read pictures or sound, or draft later tokens. Text alone cannot calibrate them.
+TOWERS = re.compile(r"(^|\.)(visual|vision_\w+|audio_\w+|multi_modal_projector|embed_vision|embed_audio)\.")
+DRAFT_HEAD = re.compile(r"(^|\.)mtp[._]")
+# Small layers whose errors would change which expert runs, or build up in a recurrent state.
+ROUTERS = ("gate", "router", "router.layer", "shared_expert_gate")
+STATE_GATES = ("in_proj_a", "in_proj_b", "in_proj_ba", "dt_proj", "x_proj", "mamba.in_proj", "mixer.in_proj")
+PROJECTIONS = ("gate_proj", "up_proj", "down_proj")  # of an expert in memory
+NUMBERED = ("w1", "w3", "w2")  # the same, as Mixtral stores them
 
 
 @dataclass(frozen=True)
 class Sublayer:
-    """Attention or the MLP: a norm, layers that read it, and a layer whose output is added to the residual stream."""
+    """One step of a block: a norm, layers that read it, and a layer whose output is added to the residual stream.
+
+    In a mixture, `inputs` and `output` are those of the MLP that every token takes, if the block has one.
+    """
 
     norm: str
     module: str
-    inputs: tuple[str, ...]  # they share an input, and vLLM fuses them; the last one feeds `output` linearly
+    inputs: tuple[str, ...]  # they share an input, and vLLM fuses them; the last feeds `output`, unless recurrent
     output: str
-    is_attention: bool = False
+    kind: Literal["attention", "recurrent", "mlp"] = "mlp"
+    norm_after: str | None = None  # a second norm, between `output` and the stream
+    mixture: str | None = None  # the module that routes tokens to its `experts`
+
+    def mixture_in(self, block: Any) -> Any:
+        """Return the block's mixture of experts, or None if this block has none."""
+        module = part_of(block, self.mixture) if self.mixture else None
+        return module if hasattr(module, "experts") else None
 
 
-ATTENTION = Sublayer("input_layernorm", "self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj", is_attention=True)
+def part_of(module: Any, path: str) -> Any:
+    """Return a submodule, or None if there is none of this name."""
+    for name in path.split("."):
+        module = getattr(module, name, None)
+    return module
+
+
+ATTENTION = Sublayer("input_layernorm", "self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj", "attention")
 GATED_MLP = Sublayer("post_attention_layernorm", "mlp", ("gate_proj", "up_proj"), "down_proj")
 
 
@@ -28,8 +55,10 @@ class Family:
     name: str
     decoder: str = "model"  # the module that holds the blocks and the final norm
     blocks: str = "layers"
-    sublayers: tuple[Sublayer, ...] = (ATTENTION, GATED_MLP)
-    unquantized: tuple[str, ...] = ("lm_head",)  # Linear layers to leave in 16 bits, by the end of their names
+    sublayers: tuple[Sublayer, ...] = (ATTENTION, GATED_MLP)  # in order; a block need not have them all
+    unquantized: tuple[str, ...] = ("lm_head", *ROUTERS, *STATE_GATES)  # layers left in 16 bits, by their names' ends
+    norm_offset: float = 0  # its norms multiply by their weight plus this
+    vllm_since: tuple[int, int] = (0, 0)  # the first release that is known to load its checkpoints
     gguf_architecture: str | None = None  # None if it cannot be exported
     gguf_interleaves_rope: bool = False  # llama.cpp pairs neighbouring channels, where transformers pairs halves
 
@@ -39,14 +68,24 @@ class Family:
     def blocks_of(self, model: Any) -> Any:
         return self.decoder_of(model).get_submodule(self.blocks)
 
+    def sublayers_of(self, block: Any) -> list[Sublayer]:
+        """List the sublayers that this block has."""
+        return [each for each in self.sublayers if part_of(block, each.module) is not None or each.mixture_in(block)]
+
     def leaves_unquantized(self, layer_name: str) -> bool:
-        return f".{layer_name}".endswith(tuple(f".{name}" for name in self.unquantized))
+        ends = tuple(f".{name}" for name in self.unquantized)
+        return f".{layer_name}".endswith(ends) or is_beside_the_decoder(layer_name)
+
+    @property
+    def is_dense_llama(self) -> bool:
+        """Whether it reads text alone, through blocks like Llama's. llmcompressor's smoothing and AWQ need that."""
+        return (self.decoder, self.sublayers) == ("model", (ATTENTION, GATED_MLP))
 
     @property
     def smoothing_mappings(self) -> list[list[Any]]:
         """SmoothQuant's mappings. Each is the layers that read a signal, and the layer that produces it."""
         pairs = [(sublayer.inputs, sublayer.norm) for sublayer in self.sublayers]
-        pairs += [((each.output,), each.inputs[-1]) for each in self.sublayers if not each.is_attention]
+        pairs += [((each.output,), each.inputs[-1]) for each in self.sublayers if each.kind == "mlp"]
         return [[[f"re:.*{name}$" for name in readers], f"re:.*{producer}$"] for readers, producer in pairs]
 
 
@@ -58,6 +97,7 @@ _ROWS = (
     Family(model_type="qwen3", name="Qwen 3", gguf_architecture="QWEN3"),
 )
 FAMILIES: dict[str | None, Family] = {family.model_type: family for family in _ROWS}
+_WITHOUT_A_ROW = Family(model_type="", name="")
 
 
 def of(model: Any) -> Family:
@@ -65,7 +105,22 @@ def of(model: Any) -> Family:
     return FAMILIES[model.config.model_type]
 
 
-def listed() -> str:
-    """Name the families for a message: "Llama, Granite or Mistral"."""
-    *others, last = (family.name for family in FAMILIES.values())
+def or_defaults(model_type: str | None) -> Family:
+    """Return a family's row, or else the defaults, of which only the names of layers and experts may be relied on."""
+    return FAMILIES.get(model_type, _WITHOUT_A_ROW)
+
+
+def is_beside_the_decoder(name: str) -> bool:
+    return bool(TOWERS.search(f"{name}.") or DRAFT_HEAD.search(f"{name}."))
+
+
+def shares_prefixes(config: Any) -> bool:
+    """Tell whether a mask can keep several continuations of one text apart. A recurrent layer would mix them."""
+    family = FAMILIES.get(config.model_type)
+    return family is not None and family.decoder == "model" and all(s.kind != "recurrent" for s in family.sublayers)
+
+
+def listed(dense_llama: bool = True) -> str:
+    """Name the families that are laid out as Llama is, or all of them, for a message: "Llama, Granite or Mistral"."""
+    *others, last = dict.fromkeys(row.name for row in FAMILIES.values() if row.is_dense_llama or not dense_llama)
     return f"{', '.join(others)} or {last}"

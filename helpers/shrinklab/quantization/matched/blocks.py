@@ -157,7 +157,7 @@ class _SublayerFitter:
         self.inner = getattr(working, sublayer.module).to(self.dtype)
 
     def _run(self, x: Tensor, batch: Batch) -> Tensor:
-        if not self.sublayer.is_attention:
+        if self.sublayer.kind != "attention":
             return self.inner(x.to(self.dtype))
         arguments = batch.arguments[self.index]
         mask = None if arguments["attention_mask"] is None else arguments["attention_mask"].to(self.device)
@@ -216,7 +216,7 @@ class _SublayerFitter:
         if self.options.smooth:
             feeder = getattr(self.model_inner, self.sublayer.inputs[-1])
             source = torch.arange(feeder.out_features, device=self.device)
-            if self.sublayer.is_attention:  # each value head feeds several query heads
+            if self.sublayer.kind == "attention":  # each value head feeds several query heads
                 source = (
                     source.view(-1, self.inner.head_dim).repeat_interleave(self.inner.num_key_value_groups, 0).flatten()
                 )
