@@ -13,6 +13,7 @@ from hypothesis import settings as hypothesis_settings
 from pipeline_yaml import parse
 
 from shrinklab import evaluate, quantize
+from shrinklab.api.names import named
 from shrinklab.config.settings import Settings
 from shrinklab.openshift import kube
 from shrinklab.runtime.kit import MATERIALS
@@ -55,16 +56,16 @@ def settings(tmp_path, tiny):
 @pytest.fixture(scope="session")
 def _evaluated(tmp_path_factory, tiny):
     settings = Settings.of(**SMALL, workspace=tmp_path_factory.mktemp("evaluated") / "workspace", model_id=tiny())
-    quantize(settings)
+    quantize(settings, output_path="tiny-int8")
     evaluate(settings)
     return settings
 
 
 @pytest.fixture
 def evaluated(_evaluated, settings):
-    """Settings whose own workspace holds a model that has passed."""
+    """Settings whose own workspace holds a model that has passed, as `tiny-int8`."""
     shutil.copytree(_evaluated.workspace, settings.workspace)
-    return settings
+    return named(settings)
 
 
 @pytest.fixture(scope="session")

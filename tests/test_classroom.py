@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -143,7 +144,11 @@ def test_my_own_reset_keeps_the_base_my_files_my_copies_and_other_prefixes(evalu
         path.write_text("mine")
     (checkout / "notebooks" / "01_lesson.ipynb").write_text("edited")
     (checkout / "notebooks" / "scratch.ipynb").write_text("mine")
-    kept = {name for name in s3.objects("") if name.startswith(("neighbour/", "tiny-base/", "my-copy/"))}
+    kept = {
+        name
+        for name in s3.objects("")
+        if name.startswith(("neighbour/", f"{evaluated.model.base_name}-base/", "my-copy/"))
+    }
     assert status(evaluated)[0].stage == "upload"
     with Workspace(evaluated.workspace).lock("tiny-int8"), pytest.raises(LabError, match="Another run"):
         reset(evaluated, None, really=True)
@@ -220,13 +225,26 @@ def test_a_latecomer_catches_up_from_what_was_prefetched(settings, s3, tiny, tmp
     prefetch.prefetch(common.replace(data_dir=tmp_path / "sets"))
     late = common.replace(workspace=tmp_path / "late", s3_prefix="late")
     assert prefetch.catch_up(late, "06").done == "download, quantize, evaluate, upload"
-    stored = folders.require_complete(s3, "late/tiny-int8").files["model.safetensors"].sha256
+    stored = folders.require_complete(s3, f"late/{late.output_path}").files["model.safetensors"].sha256
     assert stored == quantize(common.replace(workspace=tmp_path / "punctual")).files["model.safetensors"]
+
+
+@pytest.mark.parametrize("number", ["99", "12", "-1", "²", "all"])
+def test_nobody_is_ready_for_a_notebook_that_does_not_exist(settings, number):
+    with pytest.raises(LabError, match="no notebook .* from 00 to 11"):
+        prefetch.catch_up(settings, number)
+
+
+@pytest.mark.parametrize("text", ["1e3", "08", "0o7", "0X1F", "1_0e1", "n", "Y"])
+def test_a_prefix_that_go_would_read_as_a_number_or_a_boolean_is_quoted(settings, text):
+    record = plan(settings, [roster.Attendee(text, "lab-1", "", text)])
+    written = record.manifests[1].read_text()
+    assert f": '{text}'\n" in written and f": {text}\n" not in written
 
 
 def test_a_batch_gets_distinct_names_and_is_checked_first():
     runs = batch.combinations({"model_id": ["o/SmolLM2-135M", "o/SmolLM2-360M"], "quantization_type": ["int4", "fp8"]})
-    assert [run.output_path for run in runs] == [
+    assert [re.sub("-[0-9a-f]{4}-", "-", run.output_path) for run in runs] == [
         f"smollm2-{size}-{kind}" for size in ("135m", "360m") for kind in ("int4", "fp8")
     ]
     with pytest.raises(LabError, match="Did you mean 'int8'"):
@@ -245,5 +263,5 @@ def test_a_batch_goes_on_after_a_failure_and_skips_what_is_done(settings, tiny, 
             capture_output=True,
             text=True,
         )
-        assert result.returncode == 1 and "broken-int8: 03_quantize failed in cell [" in result.stderr
+        assert result.returncode == 1 and "-int8: 03_quantize failed in cell [" in result.stderr
         assert result.stdout.count("Comparison") == 1 and outcome in result.stdout and "pass" in result.stdout

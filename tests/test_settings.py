@@ -26,7 +26,7 @@ def test_profiles_give_the_documented_defaults():
     assert (workshop.evaluation.tasks, workshop.evaluation.eval_limit, workshop.evaluation.num_fewshot) == (
         ["gsm8k"],
         250,
-        5,
+        None,
     )
     assert (quick.lab.profile, quick.output_path) == ("quick", "smollm2-int8")
     assert quick.replace(quantization_type="INT4 ").output_path == "smollm2-int4"
@@ -41,6 +41,7 @@ def test_profiles_give_the_documented_defaults():
         ({"group_size": 100}, "32, 64 or 128"),
         ({"max_kl": "nan"}, "max_kl cannot be"),
         ({"eval_limit": True}, "eval_limit cannot be True"),
+        ({"overwrite": "maybe"}, "true or false"),
         ({"max_seq_length": 10**6}, "32768"),
         ({"output_path": "rejected"}, "keeps that folder"),
         ({"node_selector": "no equals sign"}, "key=value"),
@@ -57,9 +58,10 @@ def test_bad_settings_are_refused_with_a_remedy(given, message):
         Settings.of(**given)
 
 
-def test_a_password_in_a_refused_address_is_not_repeated():
+@pytest.mark.parametrize("url", ["https://user:hunter2@example.com/simple", "ftp://example.com/simple?key=hunter2"])
+def test_a_password_in_a_refused_address_is_not_repeated(url):
     with pytest.raises(LabError) as refusal:
-        Settings.of(pip_index_url="https://user:hunter2@example.com/simple")
+        Settings.of(pip_index_url=url)
     assert "hunter2" not in str(refusal.value)
 
 
@@ -69,6 +71,14 @@ def test_parameters_beat_variables_which_beat_the_file(tmp_path, monkeypatch):
     monkeypatch.setenv("SHRINKLAB_PORT", "2")
     settings = sources.load({"port": "3"}, tmp_path / "s.yaml")
     assert (settings.calibration.seed, settings.evaluation.eval_limit, settings.serving.port) == (1, 2, 3)
+
+
+def test_overwrite_is_off_unless_a_source_turns_it_on(tmp_path, monkeypatch):
+    (tmp_path / "s.yaml").write_text("overwrite: yes\n")
+    assert not sources.load({}).overwrite and sources.load({}, tmp_path / "s.yaml").overwrite
+    assert sources.load({"overwrite": True}).overwrite and sources.load({"overwrite": "true"}).overwrite
+    monkeypatch.setenv("SHRINKLAB_OVERWRITE", "True")
+    assert sources.load({}).overwrite and not sources.load({"overwrite": "false"}).overwrite
 
 
 def test_a_mistyped_variable_is_refused(monkeypatch):

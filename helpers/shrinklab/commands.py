@@ -103,7 +103,7 @@ def _load_test(arguments: Namespace, settings: Settings, show: Show) -> None:
     if arguments.remove:
         return _show_removed(locust_pods.remove(settings.cluster.namespace), show)
     record = shrinklab.load_test(settings, on_cluster=arguments.cluster)
-    page.write(settings.output_path, Workspace(settings.workspace), plots.for_report)
+    page.write(record.output_path, Workspace(settings.workspace), plots.for_report)
     show(record, tables.of_record(record))
 
 
@@ -156,10 +156,11 @@ def _reset(arguments: Namespace, settings: Settings, show: Show) -> None:
         raise LabError("--files-only is for your own lab. Leave out --roster.")
     rows = reset(settings, _roster(arguments), arguments.yes, arguments.files_only)
     verb, closing = ("removed", []) if arguments.yes else ("would remove", ["Nothing was removed. Add --yes to do it."])
-    lists = [
-        tables.Table(f"{row.attendee}: {verb} {len(row.items)}", [{"": line} for line in row.items + row.notes])
-        for row in rows
-    ]
+    lists = []
+    for row in rows:
+        lists.append(tables.Table(f"{row.attendee}: {verb} {len(row.items)}", [{"": s} for s in row.items + row.notes]))
+        if row.left:
+            lists.append(tables.Table(f"{row.attendee}: leaves {len(row.left)}", [{"": line} for line in row.left]))
     show({"removed": arguments.yes, "attendees": rows}, [*lists, *closing])
     _require_no_problems(rows)
 

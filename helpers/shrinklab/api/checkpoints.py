@@ -1,7 +1,7 @@
 """Finding the checkpoint that the settings ask for."""
 
-from pathlib import Path
-
+from shrinklab.api.names import Wanted, disagreements
+from shrinklab.config.job import location_of
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError
 from shrinklab.quantization.checkpoint import open_checkpoint
@@ -14,19 +14,23 @@ def matching_checkpoint(settings: Settings, workspace: Workspace) -> Checkpoint:
 
     The caller holds its lock.
     """
-    checkpoint = open_checkpoint(settings.output_path, workspace)
-    made_with = {**dict(checkpoint.plan), **dict(checkpoint.calibration or {}), "model_id": checkpoint.base.model_id}
-    if checkpoint.plan.note:  # the method was changed to suit the model
-        del made_with["method"]
-    for key, value in settings.given().items():
-        if made_with.get(key) is not None and not _same(made_with[key], value):
-            raise LabError(
-                f"{settings.output_path} was made with {key} {made_with[key]}, and the settings now say {value}. "
-                "Run notebook 03_quantize or `shrinklab quantize` again, or choose another output_path."
-            )
+    name, given = settings.output_path, settings.given()
+    checkpoint = open_checkpoint(name, workspace)
+    base, plan, recipe = checkpoint.base, checkpoint.plan, settings.recipe
+    made_with = disagreements(settings, checkpoint)
+    moved = location_of(base.model_id) != location_of(settings.model.model_id)
+    if moved and ("model_id" in given or "output_path" not in given) and not Wanted.of(settings).has_base(base):
+        made_with, given = {"model_id": base.model_id}, {"model_id": settings.model.model_id}
+    for key, differs, value in (
+        ("kv_cache", plan.kv_cache != recipe.kv_cache, plan.kv_cache),
+        ("ignore", set(plan.ignore) != set(recipe.ignored_layers), ",".join(plan.ignore)),
+        ("recipe", "recipe" in given and plan.recipe != recipe.recipe_label(), plan.recipe),
+    ):
+        if differs and key in given:
+            made_with[key] = value or "auto"
+    for key, value in made_with.items():
+        raise LabError(
+            f"{name} was made with {key} {value}, and the settings now say {given[key]}. To use this model, set {key} "
+            "as it was made. To make the other as well, quantize it under an output_path of its own."
+        )
     return checkpoint
-
-
-def _same(old: object, new: object) -> bool:
-    """Compare two values, counting two spellings of one path as the same."""
-    return Path(str(old)).expanduser().resolve() == Path(str(new)).expanduser().resolve()

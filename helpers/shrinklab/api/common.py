@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from shrinklab.api.names import named
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError
 from shrinklab.records.evaluation import Verdict
@@ -12,7 +13,7 @@ from shrinklab.storage import attendee_progress
 from shrinklab.storage.connection import Connection
 from shrinklab.storage.workspace import MARKER, Workspace
 
-LOCATIONS = ("model_id", "prefetched", "data_dir", "calibration_data", "heldout_data")
+LOCATIONS = ("model_id", "prefetched", "data_dir", "calibration_data", "heldout_data", "recipe")
 
 
 def begin(settings: Settings | None, keywords: Mapping[str, Any]) -> tuple[Settings, Workspace]:
@@ -25,7 +26,7 @@ def begin(settings: Settings | None, keywords: Mapping[str, Any]) -> tuple[Setti
         raise LabError(f"Give settings as keywords, such as model_id={settings!r}, or as one Settings object.")
     elif keywords:
         settings = settings.replace(**keywords)
-    return settings, Workspace(settings.workspace)
+    return named(settings), Workspace(settings.workspace)
 
 
 def report_progress(settings: Settings, stage: str, verdict: Verdict | None = None) -> None:

@@ -1,16 +1,21 @@
 """`shrinklab.quantize` and `shrinklab.prepare_quantization`."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from shrinklab.api import taken_names
 from shrinklab.api.common import begin, report_progress
 from shrinklab.api.download import download
+from shrinklab.api.names import Wanted, disagreements
 from shrinklab.config.settings import Settings
 from shrinklab.data.reader import DataReader
+from shrinklab.errors import LabError
 from shrinklab.quantization.checkpoint import require_replaceable
 from shrinklab.quantization.job import Job
 from shrinklab.quantization.plan import make_plan
 from shrinklab.records.model import Quantization
+from shrinklab.runtime.progress import done
 
 
 def quantize(settings: Settings | None = None, /, **keywords: Any) -> Quantization:
@@ -18,16 +23,27 @@ def quantize(settings: Settings | None = None, /, **keywords: Any) -> Quantizati
 
     A checkpoint that was made from the same model, settings and text, and is untouched since, is kept as it is.
     """
-    return prepare_quantization(settings, **keywords).run()
+    settings, workspace = begin(settings, keywords)
+    name = settings.output_path
+    if "output_path" not in settings.given_names and not Wanted.of(settings).is_default(name):
+        stored = workspace.require(name, Quantization)  # the user named it, so it is reused but not replaced
+        with suppress(LabError):
+            if not disagreements(settings, stored) and prepare_quantization(settings, output_path=name).finished():
+                done(f"{name} is up to date")
+                return stored.replace(path=workspace.model(name))
+    return prepare_quantization(settings).run()
 
 
 def prepare_quantization(settings: Settings | None = None, /, **keywords: Any) -> Job:
     """Return the job that `quantize` would run, so that you can call llmcompressor's `oneshot` yourself."""
     settings, workspace = begin(settings, keywords)
-    require_replaceable(workspace.model(settings.output_path))
+    taken_names.require_not_taken(settings)
     source, text = download(settings), None
+    wanted = Wanted(settings.model, source.digest, settings.recipe.variant)
+    name = taken_names.name_to_write(settings, wanted)
+    require_replaceable(workspace.model(name))
     if make_plan(settings.recipe, source).needs_text:
         with workspace.step("Reading the calibration text"):
             text = DataReader(settings.data, workspace).calibration(settings.calibration)
     report = partial(report_progress, settings, Quantization.stage)
-    return Job(source, settings.recipe, text, settings.output_path, workspace, after_saving=report)
+    return Job(source, settings.recipe, text, name, workspace, after_saving=report)

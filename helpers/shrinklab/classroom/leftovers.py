@@ -1,20 +1,16 @@
-"""Finding what the kit made, and can prove that it made: in a bucket, in a project and in a workspace."""
+"""Finding what the kit made, and can prove that it made: in a bucket and in a project."""
 
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from shrinklab.errors import LabError
 from shrinklab.openshift import kube
 from shrinklab.openshift.placement import PVC_SUFFIX
 from shrinklab.openshift.waits import claims_of, is_finished
-from shrinklab.quantization import checkpoint
 from shrinklab.records import JsonObject
-from shrinklab.runtime import kit
 from shrinklab.storage import folders
 from shrinklab.storage.connection import INTERNAL, Connection, join
-from shrinklab.storage.workspace import NOTEBOOK_OF, Workspace
 
 # Where the kit puts a manifest, counted from an attendee's prefix. One any deeper is under someone else's.
 OWN_MANIFEST = re.compile(rf"((rejected/)?[^/]+|results/[^/]+/load-test/[^/]+)/{re.escape(folders.MANIFEST)}")
@@ -68,6 +64,25 @@ def in_bucket(s3: Connection, prefix: str, unfinished: list[JsonObject]) -> InBu
     return InBucket(objects, manifests, own)
 
 
+def left_in_bucket(s3: Connection, prefix: str, found: InBucket) -> list[str]:
+    """List what else is below a prefix, with the reason for leaving it. A folder that stays whole gets one line."""
+    removed = {*found.objects, *found.manifests}
+    touched = {key[: slash.start()] for key in removed for slash in re.finditer("/", key)}
+    lines: dict[str, str] = {}
+    for name in (name for name in s3.objects(prefix) if join(prefix, name) not in removed):
+        parents = (join(prefix, name[: slash.start()]) for slash in re.finditer("/", name))
+        folder = next((parent for parent in parents if parent not in touched), None)
+        place = f"{folder}/" if folder else join(prefix, name)
+        lines.setdefault(place, "no manifest of this lab lists it")
+        if folder and join(prefix, name) == join(folder, folders.MANIFEST):
+            with suppress(LabError):
+                if (manifest := folders.read_manifest(s3, folder)) and manifest.folder != folder:
+                    lines[place] = f"a copy of {manifest.folder}"
+                elif manifest and manifest.kind == "base":
+                    lines[place] = "base models stay, so that they need not be sent again"
+    return [f"s3://{s3.bucket}/{place}: {reason}" for place, reason in lines.items()]
+
+
 def in_project(cluster: kube.Cluster, pods: list[JsonObject], kinds: tuple[str, ...]) -> list[tuple[str, str]]:
     """List the kit's objects as (kind, name). Pods come before volumes, which cannot go while a pod refers to them."""
     found = [(kind, item["metadata"]["name"]) for kind in kinds for item in cluster.find(kind, kube.OURS)]
@@ -77,32 +92,3 @@ def in_project(cluster: kube.Cluster, pods: list[JsonObject], kinds: tuple[str, 
     return found + [
         ("persistentvolumeclaims", name) for name in claims if OWN_VOLUME.fullmatch(name) and name not in busy
     ]
-
-
-def in_workspace(workspace: Workspace) -> list[Path]:
-    """List the kit's files, by the names that it gives them, and its scratch folders. The base model is left out."""
-    patterns = [
-        "cache",
-        "logs/*.log",
-        "settings.yaml",
-        "quantization_pipeline.yaml",
-        "shrinklab-*.whl",
-        "runs/shrinklab-*.whl",
-        "runs/*.gguf",
-        "models/.*.shrinklab-*",
-    ]
-    patterns += [
-        f"records/*/{name}"
-        for name in ("load-test", "tune", "winner.yaml", *(f"{stage}.json" for stage in NOTEBOOK_OF))
-    ]
-    notebooks = [path.name for path in kit.NOTEBOOKS.glob("*.ipynb")]
-    patterns += [f"runs/{depth}{name}" for depth in ("", "*/") for name in (*notebooks, "seconds.json", "done.json")]
-    patterns += ["runs/pipeline", "runs/smoke_check.yaml", "runs/shrinklab-quantization.yaml"]
-    found = [path for pattern in patterns for path in sorted(workspace.root.glob(pattern))]
-    reports = (workspace.root / "reports" / f"{path.name}.html" for path in workspace.root.glob("records/*"))
-    models = [
-        file
-        for path in workspace.root.glob(f"models/[!.]*/{checkpoint.PROVENANCE}")
-        for file in checkpoint.written_files(path.parent)
-    ]
-    return [path for path in (*reports, *models, *found) if path.exists()]

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import shrinklab
+from shrinklab.api import taken_names
+from shrinklab.api.checkpoints import matching_checkpoint
+from shrinklab.api.names import Wanted, named
 from shrinklab.config.job import BUNDLED_TASK, BUNDLED_TEXT
 from shrinklab.config.settings import Settings
 from shrinklab.data import texts
@@ -12,7 +15,9 @@ from shrinklab.errors import LabError
 from shrinklab.evaluation import tasks
 from shrinklab.models import model_folder
 from shrinklab.models.download import name_in_cache
+from shrinklab.notebook import runner
 from shrinklab.notebook.serving import qa_model
+from shrinklab.quantization.checkpoint import provenance, replacing_checkpoint
 from shrinklab.records import JsonObject, Record
 from shrinklab.records.evaluation import Evaluation
 from shrinklab.records.storage import FinishedStages, Manifest
@@ -38,7 +43,7 @@ def prefetch(settings: Settings) -> Prefetch:
     """Fill the prefetch cache with the models, the data sets, and a quantized model that has passed."""
     if not settings.data.prefetched:
         raise LabError("Say where to put it: -p prefetched s3://bucket/prefetched, or -p prefetched FOLDER.")
-    workspace, name = Workspace(settings.workspace), settings.output_path
+    workspace, name = Workspace(settings.workspace), settings.replace().output_path  # as a new workspace names it
     cache, uncached = PrefetchCache(settings.data.prefetched, workspace), settings.replace(prefetched=None)
     source, data = shrinklab.download(uncached), workspace.folder("cache") / "class-data"
 
@@ -82,32 +87,45 @@ def _write_data(settings: Settings, reader: DataReader, folder: Path) -> None:
 
 def catch_up(settings: Settings, number: str) -> CatchUp:
     """Do, or take from the prefetch cache, all that comes before a notebook. An attendee's own model is kept."""
-    if not number.isdigit():
-        raise LabError(f"'{number}' is not a notebook's number. Give one such as 04.")
-    workspace, name, done = Workspace(settings.workspace), settings.output_path, ["download"]
+    lessons = [path.name[:2] for path in runner.notebooks(["all"])]
+    if number.zfill(2) not in lessons:
+        raise LabError(f"There is no notebook {number}. Give a number from {lessons[0]} to {lessons[-1]}.")
+    workspace, done = Workspace(settings.workspace), ["download"]
     shrinklab.download(settings)
     if int(number) > 3:
-        if not workspace.model(name).exists():
-            _fetch_finished(name, PrefetchCache(settings.data.prefetched, workspace), workspace)
+        if provenance(workspace.model(named(settings).output_path)) is None:
+            _fetch_finished(settings, workspace)
+        settings = named(settings)
+        with workspace.lock(settings.output_path):
+            checkpoint = matching_checkpoint(settings, workspace)
         done.append("quantize")
     if int(number) > 4:
-        evaluation = workspace.find(name, Evaluation)
-        if not evaluation or evaluation.files != digests.of_folder(workspace.model(name)):
+        evaluation = workspace.find(settings.output_path, Evaluation)
+        if not evaluation or evaluation.files != checkpoint.files:
             shrinklab.evaluate(settings)
         done.append("evaluate")
     if int(number) > 5:
-        shrinklab.upload(settings)
+        shrinklab.upload(settings).require_pass()
         done.append("upload")
     return CatchUp(ready_for=number.zfill(2), done=", ".join(done))
 
 
-def _fetch_finished(name: str, cache: PrefetchCache, workspace: Workspace) -> None:
-    manifest, folder = cache.manifest(f"finished/{name}"), workspace.model(name)
-    if manifest is None or manifest.records is None:
+def _fetch_finished(settings: Settings, workspace: Workspace) -> None:
+    """Copy the prefetched checkpoint of this base and variant into the workspace, with its records."""
+    cache, wanted = PrefetchCache(settings.data.prefetched, workspace), Wanted.of(settings)
+    for stored in dict.fromkeys([settings.output_path, *wanted.default_names, wanted.format_1_name]):
+        manifest = cache.manifest(f"finished/{stored}")
+        if manifest and (records := manifest.records) and wanted.matches(records.quantize.base, records.quantize.plan):
+            break
+    else:
         raise LabError(
-            f"No finished '{name}' was prefetched. Set prefetched and the class's settings, or run notebook 03."
+            f"No finished {wanted.variant} of {settings.model.model_id} was prefetched. "
+            "Set prefetched and the class's settings, or run notebook 03."
         )
-    with workspace.lock(name), workspace.step(f"Fetching {name}"), replacing(folder) as fresh:
-        cache.get(f"finished/{name}", manifest, fresh)
-        workspace.save(manifest.records.quantize.replace(path=folder))
-        workspace.save(manifest.records.evaluate)
+    name = taken_names.name_to_write(settings, wanted)
+    with workspace.lock(name), workspace.step(f"Fetching {name}"):
+        with replacing_checkpoint(name, workspace) as fresh:
+            cache.get(f"finished/{stored}", manifest, fresh)
+        files = digests.of_folder(workspace.model(name))
+        workspace.save(records.quantize.replace(output_path=name, path=workspace.model(name), files=files))
+        workspace.save(records.evaluate.replace(output_path=name))

@@ -4,17 +4,18 @@ import json
 import shutil
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from pathlib import Path
 
-from shrinklab.classroom import leftovers, roster
+from shrinklab.classroom import leftovers, roster, workspace_files
 from shrinklab.classroom.labs import Labs, open_labs
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError, first_line
 from shrinklab.openshift import kube
 from shrinklab.runtime import kit
-from shrinklab.storage.atomic import writing
+from shrinklab.storage import ownership
+from shrinklab.storage.atomic import recover, writing
 from shrinklab.storage.workspace import Workspace
 
 CONFIRM_SECONDS = 10.0
@@ -24,6 +25,7 @@ IN_WORKBENCH = 'cd "$HOME/shrinklab" && exec .venv/bin/shrinklab reset --files-o
 @dataclass
 class LabReset(roster.LabRow):
     items: list[str] = field(default_factory=list)  # what was removed, or would be
+    left: list[str] = field(default_factory=list)  # what stays, each with the reason
     notes: list[str] = field(default_factory=list)
 
 
@@ -49,6 +51,7 @@ def reset(
 
         def bucket(attendee: roster.Attendee, row: LabReset) -> None:
             with labs.bucket(attendee) as (s3, found):
+                row.left += leftovers.left_in_bucket(s3, attendee.prefix, found)
                 if really:
                     for upload in found.uploads:
                         s3.abort(upload)
@@ -79,11 +82,15 @@ def _project(cluster: kube.Cluster, row: LabReset, really: bool) -> None:
 
 
 def _workspace(workspace: Workspace, row: LabReset, really: bool) -> None:
-    for path in leftovers.in_workspace(workspace):
+    for record in workspace.root.glob("records/*") if really else ():
+        if not ownership.behind_link(workspace.root / "models", workspace.root):
+            recover(workspace.model(record.name))  # a killed save may have left the user's files in a hidden folder
+    written = workspace_files.written_by_kit(workspace)
+    row.left += workspace_files.left_by_reset(workspace, written)
+    for path in written:
         if really:
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
-            with suppress(OSError):
-                path.parent.rmdir()  # only if nothing of the attendee's is in it
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            ownership.remove_empty_parents(path, workspace.root)
         row.items.append(str(path))
 
 
@@ -95,18 +102,19 @@ def _notebooks(workspace: Workspace, row: LabReset, really: bool) -> None:
     def git(*words: str) -> bytes:
         return subprocess.run(["git", "-C", str(kit.ROOT), *words], capture_output=True, check=True).stdout
 
-    backups = workspace.root / "backups" / f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"
+    changed = {}
     for name in git("ls-tree", "--name-only", "HEAD", "notebooks/").decode().splitlines():
         path, clean = kit.ROOT / name, git("show", f"HEAD:{name}")
-        if path.exists() and path.read_bytes() == clean:
-            continue
-        if really and path.exists():
-            backups.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(path, backups)
-        if really:
+        if ownership.behind_link(path, kit.ROOT):
+            row.left.append(f"{path}: a link, which is not followed")
+        elif not path.exists() or path.read_bytes() != clean:
+            changed[path] = clean
+            row.items.append(f"the changes to {name}, which are kept in {workspace.root / 'backups'}")
+    if really and changed:
+        workspace.back_up(filter(Path.exists, changed), kit.ROOT / "notebooks")
+        for path, clean in changed.items():
             with writing(path) as partial:
                 partial.write_bytes(clean)
-        row.items.append(f"the changes to {name}, which are kept in {backups.parent}")
 
 
 def _workbenches(cluster: kube.Cluster, row: LabReset, really: bool) -> None:
@@ -123,4 +131,6 @@ def _workbenches(cluster: kube.Cluster, row: LabReset, really: bool) -> None:
         result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
         if result.returncode:
             raise LabError(f"In the workbench {pod['metadata']['name']}: {first_line(Exception(result.stderr))}")
-        row.items += json.loads(result.stdout)["attendees"][0]["items"]
+        (inside,) = json.loads(result.stdout)["attendees"]
+        row.items += inside["items"]
+        row.left += inside.get("left", [])  # the workbench may have an earlier release

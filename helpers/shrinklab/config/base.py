@@ -68,7 +68,8 @@ class Config(BaseModel):
     @classmethod
     def _explain(cls, problem: Any) -> str:
         name, value = problem["loc"][0], problem["input"]
-        value = re.sub(r"//.*@", "//...@", value) if isinstance(value, str) else value  # hides a password in a URL
+        if isinstance(value, str):  # a URL may hold a password, or a key in its query
+            value = re.sub(r"(://[^?#]*[?#]).+", r"\1...", re.sub(r"//.*@", "//...@", value))
         if cls.model_fields[name].annotation is bool:
             return f"{name} cannot be {value!r}. It takes true or false."
         if words := cls.choices(name):

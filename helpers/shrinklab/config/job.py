@@ -9,11 +9,14 @@ from pydantic import field_validator
 
 from shrinklab.config.base import CommaList, Config, Location, Seeded, Share, setting
 from shrinklab.records.evaluation import Limits
+from shrinklab.runtime.digests import fingerprint
 
 BUNDLED_TEXT = "bundled"
 BUNDLED_TASK = "shrinklab_quiz"
 RESERVED_FOLDERS = ("rejected", "results", "prefetched")
 NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}"
+# The profiles' own models, whose names the lessons use.
+NICKNAMES = {"ibm-granite/granite-3.2-2b-instruct": "granite", "huggingfacetb/smollm2-135m-instruct": "smollm2"}
 
 
 class LabConfig(Config):
@@ -21,7 +24,9 @@ class LabConfig(Config):
     workspace: Path = setting(
         "The folder for models, records, logs and reports.", Path("workspace"), validate_default=True
     )
-    output_path: str = setting("The quantized model's name, on disk and in S3. Auto: from the model and type.", "")
+    output_path: str = setting(
+        "The quantized model's name, on disk and in S3. Auto: the stored one of this base and type, or a new one.", ""
+    )
     overwrite: bool = setting("Lets a name that holds a model of another base or type be given to this one.", False)
 
     @field_validator("workspace")
@@ -49,6 +54,15 @@ class ModelConfig(Config):
         """The first word of the model's name: `granite` for ibm-granite/granite-3.2-2b-instruct."""
         word = re.search(r"[a-z0-9]{1,40}", self.model_id.rstrip("/").rsplit("/", 1)[-1].lower())
         return word.group() if word else "model"
+
+    @property
+    def base_name(self) -> str:
+        """The start of this base's default names: `smollm2-360m-1a2b`, whose last part stands for its whole address."""
+        address, revision = location_of(self.model_id), self.model_revision
+        if address in NICKNAMES and revision == "main":
+            return NICKNAMES[address]
+        words = re.sub(r"[^a-z0-9]+", "-", address.rsplit("/", 1)[-1].lower())[:32].strip("-")
+        return f"{words or 'model'}-{fingerprint(address, revision)[:4]}"
 
 
 class CalibrationConfig(Seeded):
@@ -117,6 +131,13 @@ class TuningConfig(Config):
     search_runner: Literal["optuna", "katib"] | None = setting(
         "What runs the trials. Auto: Katib if the cluster has it.", None
     )
+
+
+def location_of(text: str) -> str:
+    """Return the one spelling of a path, an s3:// address or a Hub id."""
+    if text.startswith((".", "/", "~")) or os.path.exists(text):
+        return os.path.realpath(os.path.expanduser(text))
+    return text.rstrip("/") if text.startswith("s3://") else text.rstrip("/").lower()
 
 
 def clean_prefix(prefix: str) -> str:

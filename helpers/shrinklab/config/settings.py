@@ -3,7 +3,7 @@
 Users give flat names. `Settings.of` splits them into small config objects, and a stage gets only those that it needs.
 """
 
-from dataclasses import dataclass
+import dataclasses
 from pathlib import Path
 from typing import Any, Self, get_type_hints
 
@@ -36,7 +36,6 @@ PROFILES: dict[str, dict[str, Any]] = {
         "max_seq_length": 2048,
         "eval_tasks": "gsm8k",
         "eval_limit": 250,
-        "num_fewshot": 5,
         "accelerator_count": 1,
         "qa_model_id": "google-bert/bert-large-uncased-whole-word-masking-finetuned-squad",
         "max_prompt_tokens": 1024,
@@ -65,7 +64,7 @@ PROFILES: dict[str, dict[str, Any]] = {
 }
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Settings:
     """Every setting, in groups. One that is left out, blank or `auto` takes its default, or its profile's value."""
 
@@ -88,7 +87,7 @@ class Settings:
 
     @classmethod
     def of(cls, **values: Any) -> Self:
-        """Check flat settings and split them into groups. This reads no file and no variable."""
+        """Check flat settings and split them into groups. This reads no variable, and no file but a recipe."""
         for name in values.keys() - GROUP_OF.keys():
             raise LabError(f"There is no setting '{name}'. Did you mean '{nearest(name, GROUP_OF)}'?")
         given = {name: value for name, value in values.items() if not is_unset(value)}
@@ -102,8 +101,12 @@ class Settings:
                 problems.append(str(error))
         if problems:
             raise LabError(" ".join(dict.fromkeys(problems)))
-        name = groups["lab"].output_path or f"{groups['model'].short_name}-{groups['recipe'].quantization_type}"
-        return cls(**groups | {"lab": groups["lab"].replace(output_path=name)}, given_names=frozenset(given))
+        name = groups["lab"].output_path or f"{groups['model'].base_name}-{groups['recipe'].variant}"
+        return cls(**groups, given_names=frozenset(given)).with_name(name)
+
+    def with_name(self, name: str) -> Self:
+        """Return a copy with this `output_path`, which does not count as the user's choice."""
+        return dataclasses.replace(self, lab=self.lab.replace(output_path=name))
 
     def values(self, *groups: str) -> dict[str, Any]:
         """Return the settings of these groups, or of all, by their flat names and ready for JSON."""

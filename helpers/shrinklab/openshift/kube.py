@@ -205,8 +205,17 @@ def variables(values: Mapping[str, object]) -> list[JsonObject]:
     return [{"name": name, "value": str(value).replace("$", "$$")} for name, value in values.items()]
 
 
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the text that Go's parser, unlike Python's, reads as a number or a boolean: 1e3, 08, 0o7, y."""
+
+
+_NOT_TEXT_IN_GO = r"([-+]?((\.[\d_]+|\d[\d_]*(\.[\d_]*)?)([eE][-+]?[\d_]+)?|0[xXoObB][\da-fA-F_]+)|[yYnN])$"
+_Dumper.add_implicit_resolver("!not-text", re.compile(_NOT_TEXT_IN_GO), None)
+
+
 def as_yaml(manifests: Iterable[JsonObject]) -> str:
-    return yaml.safe_dump_all(json.loads(json.dumps(list(manifests))), sort_keys=False, width=120)  # with no aliases
+    without_aliases = json.loads(json.dumps(list(manifests)))
+    return yaml.dump_all(without_aliases, Dumper=_Dumper, sort_keys=False, width=120)
 
 
 def is_ours(resource: JsonObject) -> bool:

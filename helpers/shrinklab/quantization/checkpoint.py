@@ -1,44 +1,95 @@
 """A quantized checkpoint in the workspace: opening it, and telling the kit's files from the user's."""
 
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from shrinklab.errors import LabError
 from shrinklab.models import model_folder
-from shrinklab.records.model import Checkpoint, Provenance
+from shrinklab.records.model import Checkpoint, Provenance, Quantization
 from shrinklab.runtime import digests
-from shrinklab.storage.atomic import read_json, recover
+from shrinklab.runtime.progress import say
+from shrinklab.storage import ownership
+from shrinklab.storage.atomic import current, read_json, recover, replacing, write_json
+from shrinklab.storage.stored_models import PROVENANCE
 from shrinklab.storage.workspace import Workspace
 
-PROVENANCE = "shrinklab.json"
+MODEL_CARD = "README.md"
 
 
 def open_checkpoint(name: str, workspace: Workspace) -> Checkpoint:
     """Describe the checkpoint of this name as its files are now. The caller holds its lock."""
     folder = workspace.model(name)
     recover(folder)
-    if not (folder / PROVENANCE).is_file():
+    if (origin := provenance(folder)) is None:
         raise workspace.missing(name, "quantize")
-    origin = _provenance(folder).model_dump(exclude={"files"})
     size = sum(tensor.bytes for tensor in model_folder.tensors(folder))
-    return Checkpoint(**origin, output_path=name, path=folder, bytes=size, files=digests.of_folder(folder))
+    files = digests.of_folder(folder)
+    return Checkpoint(**origin.model_dump(exclude={"files"}), output_path=name, path=folder, bytes=size, files=files)
 
 
-def written_files(folder: Path) -> list[Path]:
-    """List the files that the kit wrote into a checkpoint's folder. The provenance file, which names them, is last."""
-    names = _provenance(folder).files
-    listed = [path for path in digests.visible_files(folder) if path.relative_to(folder).as_posix() in names]
-    return [*listed, folder / PROVENANCE]
+def provenance(folder: Path) -> Provenance | None:
+    """Read how the checkpoint in a folder was made, if it holds one."""
+    path = current(folder) / PROVENANCE
+    return Provenance.parse(read_json(path), path) if path.is_file() else None
+
+
+def untouched_files(name: str, workspace: Workspace) -> list[Path]:
+    """List the files that the kit wrote under this name, and that nobody has changed since. The provenance is last.
+
+    A copy of a checkpoint has none, since the workspace has no record of writing it.
+    """
+    folder, record = workspace.model(name), workspace.find(name, Quantization)
+    if record is None or record.output_path != name or (origin := provenance(folder)) is None:
+        return []
+    present = set(ownership.entries(folder)) - set(ownership.foreign(folder, record.files))
+    files = [file for file in (*origin.files, PROVENANCE) if folder / file in present]
+    found = digests.of_folder(folder, [folder / file for file in files])
+    return [folder / file for file in files if found[file] == record.files[file]]
 
 
 def require_replaceable(folder: Path) -> None:
-    """Refuse a folder that holds anything that the kit did not write."""
-    if not folder.exists():
-        return
-    if not (folder / PROVENANCE).is_file():
+    """Refuse a link, and a folder to which the user has added anything but a model card or hidden files."""
+    if folder.is_symlink():
+        raise LabError(
+            f"{folder} is a link to {folder.readlink()}, and the kit replaces nothing through a link. "
+            "Choose another output_path."
+        )
+    origin = provenance(folder)
+    added = ownership.foreign(folder, [MODEL_CARD, PROVENANCE, *(origin.files if origin else ())])
+    if folder.is_file() or (added and not origin):
         raise LabError(f"{folder} was not made by shrinklab. Move it, or choose another output_path.")
-    if added := sorted(set(digests.visible_files(folder)) - set(written_files(folder))):
+    if added:
         raise LabError(f"{added[0]} is not the kit's, and would be lost. Move it, or choose another output_path.")
 
 
-def _provenance(folder: Path) -> Provenance:
-    return Provenance.parse(read_json(folder / PROVENANCE), folder / PROVENANCE)
+@contextmanager
+def replacing_checkpoint(name: str, workspace: Workspace) -> Iterator[Path]:
+    """Yield an empty folder for a checkpoint, which takes this name if the block succeeds. The caller holds its lock.
+
+    Hidden files and the user's own model card stay in place. Any other file that was edited is kept in backups/.
+    """
+    folder = workspace.model(name)
+    recover(folder)
+    require_replaceable(folder)
+    with replacing(folder) as fresh:
+        yield fresh
+        require_replaceable(folder)
+        old, untouched = provenance(folder), untouched_files(name, workspace)
+        edited = ownership.foreign(folder, [path.relative_to(folder).as_posix() for path in untouched])
+        # A card beside files that the record does not describe may be the kit's own, of a run that was killed.
+        card_is_users = old is None or MODEL_CARD not in old.files or folder / PROVENANCE in untouched
+        if folder / MODEL_CARD in edited and card_is_users:
+            edited.remove(folder / MODEL_CARD)
+            _keep_card(folder, fresh)
+        if edited:
+            say(f"Changed files of {name} are kept in {workspace.back_up(edited, workspace.root)}.")
+
+
+def _keep_card(folder: Path, fresh: Path) -> None:
+    """Put the user's model card in place of the new one, and strike it from the list of the kit's files."""
+    shutil.copy2(folder / MODEL_CARD, fresh / MODEL_CARD)
+    origin = read_json(fresh / PROVENANCE)
+    write_json(fresh / PROVENANCE, origin | {"files": [file for file in origin["files"] if file != MODEL_CARD]})
+    say(f"{folder / MODEL_CARD} is yours, so it stays as it is. {PROVENANCE} beside it describes the new weights.")

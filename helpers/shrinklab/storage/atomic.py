@@ -10,12 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from shrinklab.errors import LabError
+from shrinklab.storage import ownership
 
 
 @contextmanager
 def replacing(target: Path) -> Iterator[Path]:
-    """Yield an empty folder that takes the place of `target` if the block succeeds. The caller holds a lock."""
+    """Yield an empty folder that takes the place of `target` if the block succeeds. The caller holds a lock.
+
+    Hidden entries of the old folder, such as .git/, move to the new one. A link is refused.
+    """
     recover(target)
+    if target.is_symlink():
+        raise LabError(f"{target} is a link, and the kit replaces nothing through a link. Rename it, and run again.")
     fresh, old = _beside(target, "new"), _beside(target, "old")
     fresh.mkdir(parents=True)
     try:
@@ -30,10 +36,19 @@ def replacing(target: Path) -> Iterator[Path]:
 def recover(target: Path) -> None:
     """Clear up after a replacement, finished or not."""
     old = _beside(target, "old")
-    if old.exists() and not target.exists():
+    if os.path.lexists(old) and not os.path.lexists(target):
         old.rename(target)
+    for hidden in (path for path in ownership.entries(old) if path.name.startswith(".")):
+        if not os.path.lexists(place := target / hidden.relative_to(old)):
+            place.parent.mkdir(parents=True, exist_ok=True)
+            hidden.rename(place)
     for leftover in (old, _beside(target, "new")):
-        shutil.rmtree(leftover, ignore_errors=True)
+        leftover.unlink() if leftover.is_symlink() else shutil.rmtree(leftover, ignore_errors=True)
+
+
+def current(target: Path) -> Path:
+    """Return where a folder's files are, which is beside it if a replacement was killed half way."""
+    return old if (old := _beside(target, "old")).exists() and not target.exists() else target
 
 
 def _beside(target: Path, suffix: str) -> Path:
@@ -68,4 +83,4 @@ def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
-        raise LabError(f"{path} is not valid JSON ({error}). Restore it, or delete it and make it again.") from None
+        raise LabError(f"{path} is not valid JSON ({error}). Restore it, or move it away and make it again.") from None

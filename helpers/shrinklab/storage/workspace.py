@@ -2,14 +2,17 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
 from shrinklab.errors import LabError
 from shrinklab.records import FORMAT, StageResult
 from shrinklab.runtime import progress
+from shrinklab.storage import ownership
 from shrinklab.storage.atomic import read_json, write_json, write_text
 
 Result = TypeVar("Result", bound=StageResult)
@@ -21,7 +24,7 @@ NOTEBOOK_OF = {
     "load-test": "08_load_test",
     "tune": "09_tune",
 }
-# Everything below these names belongs to the kit. In models/, only folders that hold its provenance file do.
+# The kit writes below these names without asking, so a folder that already has one cannot become a workspace.
 OWNED = ("backups", "base", "cache", "class", "locks", "logs", "minio", "records", "reports", "runs", "settings.yaml")
 
 
@@ -86,6 +89,28 @@ class Workspace:
         remedy = f"Run notebook {NOTEBOOK_OF[stage]}, or `shrinklab {stage}`."
         return LabError(f"'{name}' has no {stage} result. {remedy}{hint}")
 
+    def back_up(self, files: Iterable[Path], root: Path) -> Path:
+        """Copy files into a new folder of backups/, by their paths below `root`, and return that folder."""
+        backup = self._new_backup()
+        for file in files:
+            (copy := backup / file.relative_to(root)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(file, copy)
+        return backup
+
+    def discard(self, folder: Path, written: Iterable[Path]) -> None:
+        """Delete the files of a folder that the kit wrote, and move whatever else is there, or a link, to backups/."""
+        for file in written:
+            if not ownership.behind_link(file, folder.parent):
+                file.unlink(missing_ok=True)
+        if all(map(ownership.is_real_folder, [folder, *folder.rglob("*")])):
+            shutil.rmtree(folder)  # only empty folders are left
+        elif os.path.lexists(folder):
+            kept = shutil.move(folder, self._new_backup() / folder.name)
+            progress.say(f"What you changed or added in {folder} is kept in {kept}.")
+
+    def _new_backup(self) -> Path:
+        return self.folder("backups", f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}")
+
     def step(self, label: str) -> AbstractContextManager[progress.Progress]:
         """Show the progress of a block, and send what libraries print to logs/libraries.log."""
         return progress.step(label, self.folder("logs") / "libraries.log")
@@ -97,7 +122,7 @@ class Workspace:
     @contextmanager
     def lock(self, name: str, wait: bool = False) -> Iterator[None]:
         """Lock a name against other processes. The operating system releases the lock if this process dies."""
-        with (self.folder("locks") / name).open("w") as file:
+        with (self.folder("locks") / name).open("a") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             except BlockingIOError:

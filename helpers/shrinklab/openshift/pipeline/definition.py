@@ -7,6 +7,7 @@ middle one, which runs the steps inside `ExitHandler(DeletePVC)`.
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -179,9 +180,12 @@ def write(pipeline: Any, path: Path, config: ClusterConfig) -> Path:
         raise LabError(f"{path} should end in .yaml, which is what the dashboard imports.")
     with writing(path) as partial:
         compiler.Compiler().compile(pipeline, str(partial))
+        text = partial.read_text(encoding="utf-8")
+        documents = list(yaml.load_all(text, yaml.CSafeLoader))
         if config.openshift_ai == "2.19":
-            documents = [_without_new_fields(document) for document in yaml.safe_load_all(partial.read_bytes())]
-            partial.write_text(yaml.safe_dump_all(documents), encoding="utf-8")
+            documents = _without_new_fields(documents)
+        header = "".join(takewhile(lambda line: line.startswith("#"), text.splitlines(keepends=True)))
+        partial.write_text(header + kube.as_yaml(documents), encoding="utf-8")  # the server's parser is Go's
     return path
 
 

@@ -75,7 +75,10 @@ def run(compiled: Path, arguments: Mapping[str, Any], storage: StorageConfig, wo
     """Run a compiled pipeline. Its steps use this environment."""
     with workspace.lock(".pipeline"), minio.connect(workspace) as s3, tempfile.TemporaryDirectory() as secrets:
         folder = workspace.root / "runs" / "pipeline"
-        shutil.rmtree(folder, ignore_errors=True)
+        if folder.is_symlink():
+            raise LabError(f"{folder} is a link, and a local run clears that folder. Rename it, and run again.")
+        for scratch in ("volume", "outputs", "scratch"):
+            shutil.rmtree(folder / scratch, ignore_errors=True)
         connection = Path(secrets, secret_names(storage.secret_name)[0])
         files = {connection / name: value for name, value in s3.variables().items()}
         if storage.hf_token_secret and "HF_TOKEN" in os.environ:
@@ -90,6 +93,7 @@ def run(compiled: Path, arguments: Mapping[str, Any], storage: StorageConfig, wo
         write_text(folder / "pipeline.yaml", adapt(compiled, mounts))
         write_json(folder / "run.json", arguments)
         log, started = folder / "run.log", time.monotonic()
+        log.unlink(missing_ok=True)
         with programs.running([sys.executable, "-u", "-m", __name__, folder], log) as process:
             for line in programs.follow(process, log):
                 if shown := WORTH_SHOWING.search(re.sub(r"\x1b\[\d+m", "", line)):

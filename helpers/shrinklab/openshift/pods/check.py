@@ -5,6 +5,7 @@ import os
 import tempfile
 from typing import Any
 
+from shrinklab.api import taken_names
 from shrinklab.config.base import is_unset
 from shrinklab.config.settings import GROUP_OF, PROFILES, Settings, field_of
 from shrinklab.data.reader import DataReader
@@ -24,6 +25,8 @@ def run(parameters: dict[str, Any]) -> dict[str, Any]:
     # A blank takes the workshop profile's value where the setting has no meaning for `auto` of its own.
     given = {name: value for name, value in PROFILES["workshop"].items() if field_of(name).is_required()}
     given |= {name: value for name, value in parameters.items() if name in GROUP_OF and not is_unset(value)}
+    # A run has every parameter, and one that is at its default is not the user's choice.
+    given = {name: value for name, value in given.items() if value != field_of(name).default}
     if given.get("output_path") == DEFAULT_OUTPUT:  # another model or type must not be stored under this name
         del given["output_path"]
     with tempfile.TemporaryDirectory() as scratch:
@@ -39,6 +42,7 @@ def run(parameters: dict[str, Any]) -> dict[str, Any]:
         workspace = Workspace(settings.workspace)
         reader, cache = DataReader(settings.data, workspace), PrefetchCache(settings.data.prefetched, workspace)
         print(preflight.check_s3(settings.storage.s3_prefix, workspace))
+        taken_names.require_not_taken(settings)
         print(preflight.model_size(settings.model, workspace, cache).where)
         print(preflight.check_data(reader, settings.calibration, settings.evaluation, settings.recipe.method))
     given = {name: value for name, value in settings.given().items() if name != "workspace"}
@@ -47,8 +51,9 @@ def run(parameters: dict[str, Any]) -> dict[str, Any]:
 
 def for_pipeline(settings: Settings) -> Settings:
     """Add `-pipeline` to a default output_path, so that the pipeline's model does not replace the notebooks'."""
-    named = "output_path" in settings.given_names
-    return settings if named else settings.replace(output_path=f"{settings.output_path}-pipeline")
+    if "output_path" in settings.given_names:
+        return settings
+    return settings.replace(output_path=f"{settings.replace().output_path}-pipeline")  # not a name from the workspace
 
 
 def resolve(settings: Settings) -> dict[str, Any]:
