@@ -102,3 +102,10 @@ def test_a_chat_about_a_picture_is_left_out_and_named(read, capsys):
 def test_a_turn_that_cannot_be_read_is_named(read, turn, cause):
     with pytest.raises(LabError, match=cause):
         read({"messages": [MESSAGES[0], turn]})
+
+
+def test_a_role_that_the_template_would_drop_is_refused(read):
+    (row,) = read({"messages": [MESSAGES[0], {"role": "agent", "content": "At noon."}]})
+    assert "[agent]At noon." in rendered(row, kit.TEMPLATE)
+    with pytest.raises(LabError, match="drops turns of 'agent'"):
+        rendered(row, TWO_ROLES)

@@ -9,6 +9,7 @@ from shrinklab.errors import LabError, first_line
 from shrinklab.records import JsonObject
 
 ROLES = {"human": "user", "gpt": "assistant", "developer": "system", "function": "tool", "observation": "tool"}
+KNOWN_ROLES = ("system", "user", "assistant", "tool")
 TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
 MEDIA_PARTS = ("image", "audio", "video", "file", "document")
 PASSED_ON = ("name", "tool_call_id", "reasoning_content")
@@ -117,13 +118,17 @@ def render(tokenizer: Any, chat: JsonObject) -> str:
     if not tokenizer.chat_template:
         return "\n\n".join(message["content"] for message in messages)
     try:
-        return _apply(tokenizer, messages, tools)
+        text = _apply(tokenizer, messages, tools)
     except Exception as error:
         roles = ", ".join(message["role"] for message in messages[:8])
         raise LabError(
             f"The chat template refuses a row ({first_line(error)}). Its turns begin {roles}, and its first says "
             f"{messages[0]['content'][:60]!r}. Correct or remove such rows."
         ) from error
+    for message in messages:
+        if message["role"] not in KNOWN_ROLES and message["content"] not in text:
+            raise LabError(f"The chat template drops turns of '{message['role']}'. Rename it user or assistant.")
+    return text
 
 
 def _apply(tokenizer: Any, messages: list[JsonObject], tools: list[JsonObject] | None = None) -> str:

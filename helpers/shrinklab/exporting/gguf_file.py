@@ -1,80 +1,103 @@
-"""Write a checkpoint as GGUF, llama.cpp's format.
+"""Write a model as GGUF, llama.cpp's format. All is decided from the model's own files."""
 
-A Q4_0 or Q8_0 block is 32 codes and one float16 scale. An int4 group or an int8 row is a whole number of such blocks,
-so codes are copied and nothing is rounded again. GGUF has no fp8 type, so fp8 weights are widened to float16.
-"""
-
-import json
+import errno
+import os
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import gguf
-import numpy as np
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from shrinklab.config.schemes import Scheme
-from shrinklab.data.tokens import adds_bos
+from shrinklab.data.splits import listed
 from shrinklab.errors import LabError
+from shrinklab.exporting import gguf_tokenizer, gguf_weights
+from shrinklab.exporting.gguf_weights import Converted
 from shrinklab.models import loading, model_folder
 from shrinklab.models.families import FAMILIES
-from shrinklab.records import JsonObject
+from shrinklab.runtime.progress import say
 
-Type = gguf.GGMLQuantizationType
+# llama.cpp rounds activations and its cache in its own way, and works out RoPE's frequencies.
+NOT_NEEDED = ("input_scale", "input_zero_point", "input_global_scale", "q_scale", "k_scale", "v_scale", "inv_freq")
+FILE_TYPES = {"MXFP4": "MOSTLY_MXFP4_MOE", "F32": "ALL_F32"}
 
 
-def write(folder: Path, scheme: Scheme | None, target: Path) -> str:
-    """Write a checkpoint of this scheme, or with no scheme a base model. Returns the GGUF type of its weights."""
+def write(folder: Path, target: Path) -> str:
+    """Write a checkpoint or a base model. Returns the GGUF types of its blocks' matrices, the commonest first."""
     config = loading.load_config(folder)
     family = FAMILIES.get(config.model_type)
     if family is None or family.gguf_architecture is None:
         known = ", ".join(each.name for each in FAMILIES.values() if each.gguf_architecture)
-        raise LabError(f"GGUF export knows {known}, not {config.model_type}. Serve it with vLLM.")
-    if scheme and not scheme.gguf_type:
-        raise LabError(f"GGUF has no type for {scheme.name} weights. Serve this model with vLLM.")
+        raise LabError(f"GGUF export and llama.cpp's server take {known}, not {config.model_type}. Serve it with vLLM.")
     architecture = gguf.MODEL_ARCH[family.gguf_architecture]
-    wanted = getattr(Type, str(scheme.gguf_type)) if scheme else Type.F16
-    writer = gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[architecture])
-    _describe(writer, config)
-    _add_tokenizer(writer, folder, config)
-    names, kinds = gguf.get_tensor_name_map(architecture, config.num_hidden_layers), set()
-    tensors = {name: value for path in model_folder.weight_files(folder) for name, value in load_file(path).items()}
-    for name, tensor in tensors.items():
-        if not name.endswith((".weight", ".bias", ".weight_packed")):
-            continue
-        scales = tensors.get(f"{name.rpartition('.')[0]}.weight_scale") if tensor.ndim == 2 else None
-        data, kind = _convert(tensor, scales, wanted)
-        if ("q_proj" in name or "k_proj" in name) and family.gguf_interleaves_rope:
-            data = data.reshape(-1, 2, _head_size(config) // 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
-        writer.add_tensor(str(names.get_name(name.removesuffix("_packed"), (".weight", ".bias"))), data, raw_dtype=kind)
-        kinds.add(kind)
-    main = (wanted if wanted in kinds else Type.F16).name
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{main}"])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return main
+    names, kinds = gguf.get_tensor_name_map(architecture, config.num_hidden_layers), Counter[str]()
+    with closing(gguf.GGUFWriter(target, gguf.MODEL_ARCH_NAMES[architecture])) as writer:
+        _describe(writer, config)
+        gguf_tokenizer.add(writer, folder, config)
+        for name, (data, kind) in _tensors(folder, config):
+            if ("q_proj" in name or "k_proj" in name) and family.gguf_interleaves_rope:
+                data = data.reshape(-1, 2, _head_size(config) // 2, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
+            if not (known_as := names.get_name(name, (".weight", ".bias"))):
+                raise gguf_weights.cannot_express(f"the tensor {name}")
+            writer.add_tensor(known_as, data, raw_dtype=kind)
+            kinds[kind.name] += data.ndim > 1 and known_as.startswith("blk.")
+        used = [kind for kind, count in kinds.most_common() if count]
+        writer.add_file_type(gguf.LlamaFileType[FILE_TYPES.get(used[0], f"MOSTLY_{used[0]}")])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        if sum(tensor.nbytes for tensor in writer.tensors[0].values()) > shutil.disk_usage(target.parent).free:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    return " and ".join(used)
 
 
-def _convert(tensor: torch.Tensor, scales: torch.Tensor | None, wanted: Any) -> tuple[np.ndarray, Any]:
-    """Return a tensor's data and its GGUF type, which is `wanted` for a quantized layer that fits its blocks."""
-    if tensor.ndim == 1:
-        return tensor.float().numpy(), Type.F32
-    if scales is None:
-        return tensor.half().numpy(), Type.F16
-    if wanted == Type.Q4_0:  # eight codes to a word, each stored as code + 8, which is Q4_0's way too
-        pairs = tensor.numpy().view(np.uint8)
-        codes = np.stack([pairs & 15, pairs >> 4], -1).reshape(len(pairs), -1, 32)
-        blocks, kind = codes[..., :16] | codes[..., 16:] << 4, Type.Q4_0
-    elif wanted == Type.Q8_0 and tensor.shape[1] % 32 == 0:
-        blocks, kind = tensor.numpy().view(np.uint8).reshape(len(tensor), -1, 32), Type.Q8_0
-    else:
-        return (tensor.float() * scales.float()).half().numpy(), Type.F16
-    per_block = scales.half().repeat_interleave(blocks.shape[1] // scales.shape[1], 1)[..., None].numpy().view(np.uint8)
-    return np.concatenate([per_block, blocks], -1).reshape(len(blocks), -1), kind
+def _tensors(folder: Path, config: Any) -> Iterator[tuple[str, Converted]]:
+    """Convert each tensor that the config calls for. Any other is refused, or named if the model does not read it."""
+    formats = gguf_weights.weight_formats(getattr(config, "quantization_config", None) or {})
+    model_folder.tensors(folder)  # refuses a file that is cut short
+    layers: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for path in model_folder.weight_files(folder):
+        for name, tensor in load_file(path).items():
+            layer, _, part = name.rpartition(".")
+            layers[layer][part] = tensor
+    with torch.device("meta"):
+        expected = AutoModelForCausalLM.from_config(config).state_dict()
+    if config.tie_word_embeddings and "lm_head" not in layers:
+        del expected["lm_head.weight"]
+    _account_for_others(layers, set(expected))
+    for name, model_tensor in expected.items():
+        layer, _, part = name.rpartition(".")
+        if part == "weight":
+            yield name, gguf_weights.convert(layer, layers[layer], model_tensor.shape, formats)
+        elif part in layers[layer]:
+            yield name, gguf_weights.unquantized(name, layers[layer][part], model_tensor.shape)
+        else:
+            raise LabError(f"The files lack {name}. Fetch or make the model again.")
+
+
+def _account_for_others(layers: dict[str, dict[str, torch.Tensor]], expected: set[str]) -> None:
+    left_out, modules = [], ("model.layers.", *(f"{name.rpartition('.')[0]}." for name in expected))
+    for layer, parts in layers.items():
+        is_weighted = f"{layer}.weight" in expected
+        for part in parts:
+            name = f"{layer}.{part}".lstrip(".")
+            if name in expected or (is_weighted and part in (*gguf_weights.PARTS, *gguf_weights.NO_PLACE_FOR)):
+                continue
+            if part not in NOT_NEEDED and name.startswith(modules):
+                raise LabError(
+                    f"GGUF has no place for {name}, which config.json does not call for. Restore the config.json that "
+                    "came with these weights, or serve the model with vLLM."
+                )
+            left_out.append(f"each {part}" if part in NOT_NEEDED else name)
+    if left_out:
+        say(f"Left out of the GGUF, since llama.cpp does not read them: {listed(sorted(set(left_out)))}.")
 
 
 def _head_size(config: Any) -> int:
@@ -83,6 +106,10 @@ def _head_size(config: Any) -> int:
 
 def _describe(writer: gguf.GGUFWriter, config: Any) -> None:
     size, rope = _head_size(config), config.rope_parameters
+    if config.model_type == "qwen3" and config.attention_bias:
+        raise gguf_weights.cannot_express("Qwen 3 with attention_bias")
+    if config.hidden_act != "silu":
+        raise LabError(f"llama.cpp runs this family with silu, not {config.hidden_act}. Serve this model with vLLM.")
     # llama.cpp has no sliding window for these layouts. It agrees with transformers as far as the window reaches.
     writer.add_context_length(getattr(config, "sliding_window", None) or config.max_position_embeddings)
     writer.add_vocab_size(config.vocab_size)
@@ -106,42 +133,3 @@ def _describe(writer: gguf.GGUFWriter, config: Any) -> None:
         writer.add_embedding_scale(config.embedding_multiplier)
         writer.add_residual_scale(config.residual_multiplier)
         writer.add_logit_scale(config.logits_scaling)
-
-
-def _splitting_rule(description: JsonObject) -> str:
-    """Return llama.cpp's name for the way that this tokenizer cuts text into words."""
-    rules = json.dumps(description["pre_tokenizer"])
-    signs = {'"Digits"': "smollm", r"\\p{N}{1,3}": "llama-bpe", r"|\\p{N}|": "qwen2", '"use_regex": true': "gpt-2"}
-    for sign, name in signs.items():
-        if sign in rules:
-            return name
-    raise LabError("GGUF export does not know how this tokenizer splits words. Serve this model with vLLM.")
-
-
-def _add_tokenizer(writer: gguf.GGUFWriter, folder: Path, config: Any) -> None:
-    tokenizer = loading.load_tokenizer(folder)
-    description = json.loads(tokenizer.backend_tokenizer.to_str())
-    if description["model"]["type"] != "BPE":
-        raise LabError("GGUF export needs a BPE tokenizer. Serve this model with vLLM.")
-    tokens, types = [f"[PAD{i}]" for i in range(config.vocab_size)], [gguf.TokenType.UNUSED] * config.vocab_size
-    sentencepiece = description["model"]["byte_fallback"]
-    for token, index in description["model"]["vocab"].items():
-        is_byte = sentencepiece and len(token) == 6 and token.startswith("<0x")
-        tokens[index], types[index] = token, gguf.TokenType.BYTE if is_byte else gguf.TokenType.NORMAL
-    for added in description["added_tokens"]:
-        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
-        tokens[added["id"]], types[added["id"]] = added["content"], kind
-    writer.add_token_list(tokens)
-    writer.add_token_types(types)
-    writer.add_tokenizer_model("llama" if sentencepiece else "gpt2")
-    if sentencepiece:  # its ids are in the order of its merges
-        writer.add_token_scores([-float(index) for index in range(len(tokens))])
-    else:
-        writer.add_tokenizer_pre(_splitting_rule(description))
-        writer.add_token_merges([" ".join(pair) for pair in description["model"]["merges"]])
-    writer.add_add_bos_token(adds_bos(tokenizer))
-    if tokenizer.bos_token_id is not None:
-        writer.add_bos_token_id(tokenizer.bos_token_id)
-    writer.add_eos_token_id(tokenizer.eos_token_id)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.get_chat_template())

@@ -144,10 +144,10 @@ def step(label: str, log: Path) -> Iterator[Progress]:
             yield progress
     except Exception as error:
         # safetensors and other Rust libraries pass on only the text of the system's error.
-        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on device" in str(error):
-            raise LabError(
-                f"{label}: the disk that holds {log.parent} is full. Free some space and run again."
-            ) from error
+        is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "No space left on" in str(error)
+        if is_full and not isinstance(error, LabError):
+            where = getattr(error, "filename", None) or log.parent
+            raise LabError(f"{label}: the disk that holds {where} is full. Free some space and run again.") from error
         if memory.is_exhausted(error):
             memory.release_held_by(error)
             raise LabError(

@@ -3,9 +3,10 @@
 import sys
 
 from shrinklab.errors import LabError
-from shrinklab.exporting.stage import export
+from shrinklab.exporting.stage import REVISION, export
 from shrinklab.records.model import Checkpoint, SourceModel
 from shrinklab.runtime import device, nvidia, programs
+from shrinklab.runtime.digests import fingerprint
 from shrinklab.runtime.progress import say
 from shrinklab.serving import local, vllm_options, vllm_program, vllm_server
 from shrinklab.serving.server import Server
@@ -33,7 +34,7 @@ def _with_vllm(model: Checkpoint | SourceModel, name: str, port: int, workspace:
 
 
 def _with_llama_cpp(model: Checkpoint | SourceModel, name: str, port: int, workspace: Workspace) -> Server:
-    port, file = local.choose_port(port), workspace.folder("cache") / f"{model.digest}.gguf"
+    port, file = local.choose_port(port), workspace.folder("cache") / f"{fingerprint(model.digest, REVISION)}.gguf"
     if not file.exists():
         export(model, file, workspace)
     threads = programs.usable_cores()  # any more make llama.cpp many times slower
