@@ -13,7 +13,6 @@ from benchmarks import common, scripted
 from shrinklab.api.load_test import load_test
 from shrinklab.api.quantize import quantize
 from shrinklab.api.serve import serve
-from shrinklab.config.job import BUNDLED_TEXT
 from shrinklab.config.settings import Settings
 from shrinklab.data.reader import DataReader
 from shrinklab.loadtest import metrics
@@ -44,7 +43,7 @@ def perplexities(settings: Settings, folder: Path, server: Server) -> tuple[floa
     """Measure the server's perplexity and the checkpoint's. The server is asked once for each position."""
     model, tokenizer = loading.load_model(folder), loading.load_tokenizer(folder)
     ours, theirs = [], []
-    text = DataReader(settings.data, Workspace(settings.workspace)).heldout(settings.evaluation, BUNDLED_TEXT)
+    text = DataReader(settings.data, Workspace(settings.workspace)).heldout(settings.evaluation)
     for row in (row[:64] for row in text.tokenize(tokenizer, model.config)):
         expected = model(torch.tensor([row])).logits[0].log_softmax(-1)
         for position, token in enumerate(row[1:]):

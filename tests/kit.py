@@ -81,7 +81,7 @@ def calibration_text(settings):
 
 
 def heldout_text(settings):
-    return reader(settings).heldout(settings.evaluation, settings.calibration.calibration_data)
+    return reader(settings).heldout(settings.evaluation)
 
 
 def damage(folder, part="down_proj.weight_scale"):

@@ -5,7 +5,7 @@ from typing import Any
 from shrinklab.api.common import begin
 from shrinklab.config.settings import Settings
 from shrinklab.data.reader import DataReader
-from shrinklab.models import config_file
+from shrinklab.models import config_file, download
 from shrinklab.records.check import Readiness
 from shrinklab.storage.prefetch_cache import PrefetchCache
 from shrinklab.workflows import check_machine, check_memory, preflight
@@ -24,6 +24,10 @@ def check(settings: Settings | None = None, /, **keywords: Any) -> Readiness:
         size = preflight.model_size(settings.model, workspace, PrefetchCache(settings.data.prefetched, workspace))
         return size.where
 
+    def data() -> str:
+        model = download.on_disk(settings.model, workspace)
+        return preflight.check_data(reader, settings.calibration, settings.evaluation, settings.recipe.method, model)
+
     def memory() -> str:
         work = check_memory.Workload(settings.recipe, settings.calibration, settings.evaluation)
         cache = PrefetchCache(settings.data.prefetched, workspace)
@@ -32,7 +36,7 @@ def check(settings: Settings | None = None, /, **keywords: Any) -> Readiness:
     checks = {
         "Versions": check_machine.check_versions,
         "Model": find_model,
-        "Data": lambda: preflight.check_data(reader, settings.calibration, settings.evaluation, settings.recipe.method),
+        "Data": data,
         "Disk": lambda: check_machine.check_disk(workspace.root, size),
         "Memory": memory,
         "GPU": lambda: check_machine.check_gpu(settings.lab.profile, settings.recipe.quantization_type),

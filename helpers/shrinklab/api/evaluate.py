@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from shrinklab.api import evaluation_inputs
 from shrinklab.api.checkpoints import matching_checkpoint
 from shrinklab.api.common import begin, report_progress
 from shrinklab.api.download import download
 from shrinklab.config.settings import Settings
-from shrinklab.data.reader import DataReader
-from shrinklab.evaluation import stage, tasks
+from shrinklab.evaluation import stage
 from shrinklab.records.evaluation import Evaluation
 
 
@@ -21,9 +21,7 @@ def evaluate(settings: Settings | None = None, /, **keywords: Any) -> Evaluation
         checkpoint, source = matching_checkpoint(settings, workspace), download(settings)
         stage.require_made_from(checkpoint, source)
         with workspace.step("Reading the held-out text and the tasks"):
-            reader = DataReader(settings.data, workspace)
-            heldout = reader.heldout(settings.evaluation, settings.calibration.calibration_data)
-            loaded = [tasks.load(spec) for spec in tasks.specs(settings.evaluation, reader.data_dir)]
+            heldout, loaded = evaluation_inputs.for_checkpoint(checkpoint, settings, workspace)
         record = workspace.save(stage.evaluate(source, checkpoint, heldout, loaded, settings.verdict, workspace))
     report_progress(settings, record.stage, record.verdict)
     return record

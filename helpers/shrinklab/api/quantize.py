@@ -7,6 +7,7 @@ from typing import Any
 from shrinklab.api import taken_names
 from shrinklab.api.common import begin, report_progress
 from shrinklab.api.download import download
+from shrinklab.api.evaluation_inputs import set_aside
 from shrinklab.api.names import Wanted, disagreements
 from shrinklab.config.settings import Settings
 from shrinklab.data.reader import DataReader
@@ -46,4 +47,7 @@ def prepare_quantization(settings: Settings | None = None, /, **keywords: Any) -
         with workspace.step("Reading the calibration text"):
             text = DataReader(settings.data, workspace).calibration(settings.calibration)
     report = partial(report_progress, settings, Quantization.stage)
-    return Job(source, settings.recipe, text, name, workspace, after_saving=report)
+    job = Job(source, settings.recipe, text, name, workspace, after_saving=report)
+    if text:
+        set_aside(text, job.rows, settings, workspace)
+    return job

@@ -2,6 +2,7 @@
 
 from shrinklab.api.download import download
 from shrinklab.config.settings import Settings
+from shrinklab.data import overlap
 from shrinklab.data.reader import DataReader
 from shrinklab.storage.workspace import Workspace
 from shrinklab.workflows.trial import TrialRunner
@@ -10,7 +11,6 @@ from shrinklab.workflows.trial import TrialRunner
 def trial_runner(settings: Settings, workspace: Workspace) -> TrialRunner:
     """Fetch the model and both texts, once for all trials."""
     reader = DataReader(settings.data, workspace)
-    heldout = reader.heldout(settings.evaluation, settings.calibration.calibration_data)
-    return TrialRunner(
-        download(settings), settings.recipe, reader.calibration(settings.calibration), heldout, workspace
-    )
+    text = reader.calibration(settings.calibration)
+    heldout = overlap.without_seen(reader.heldout(settings.evaluation), text)
+    return TrialRunner(download(settings), settings.recipe, text, heldout, workspace)

@@ -8,10 +8,11 @@ from shrinklab.config.job import BUNDLED_TEXT, CalibrationConfig, DataConfig, Ev
 from shrinklab.data import texts
 from shrinklab.data.tokens import CalibrationText, HeldoutText
 from shrinklab.errors import LabError
+from shrinklab.records.model import Calibration
 from shrinklab.runtime.digests import fingerprint
 from shrinklab.runtime.kit import BUNDLED
 from shrinklab.storage import folders, minio
-from shrinklab.storage.atomic import write_text
+from shrinklab.storage.atomic import read_json, write_json, write_text
 from shrinklab.storage.prefetch_cache import PrefetchCache
 from shrinklab.storage.workspace import Workspace
 
@@ -46,10 +47,30 @@ class DataReader:
         rows = self._own_or_bundled(config.calibration_data, config.calibration_split, "calibration.jsonl", enough)
         return CalibrationText(config, rows)
 
-    def heldout(self, config: EvaluationConfig, calibration_data: str, enough: int = texts.MAX_ROWS) -> HeldoutText:
-        if config.heldout_data == calibration_data != BUNDLED_TEXT:
-            raise LabError("heldout_data is the calibration data, which would flatter the model. Give other text.")
-        rows = self._own_or_bundled(config.heldout_data, "test", "heldout.jsonl", enough)
+    def keep_copy(self, text: CalibrationText, digest: str) -> None:
+        """Keep a calibration text under the digest of the tokens drawn from it. Its source may change or go."""
+        copy = self._workspace.folder("cache") / f"{fingerprint(text.rows)}.jsonl"
+        if not copy.exists():
+            write_text(copy, texts.as_json_lines(text.rows))
+        write_json(self._pointer(digest), copy.name)
+
+    def calibrated_on(self, record: Calibration | None) -> CalibrationText | None:
+        """Return a checkpoint's calibration text: the copy, or else its source as it is now. None if there is none."""
+        if record is None:
+            return None
+        config, pointer = CalibrationConfig.of(dict(record)), self._pointer(record.digest)
+        if pointer.exists() and (copy := pointer.with_name(read_json(pointer))).exists():
+            return CalibrationText(config, texts.read_rows(str(copy), ""))
+        try:
+            return self.calibration(config)
+        except LabError:
+            return None
+
+    def _pointer(self, digest: str | None) -> Path:
+        return self._workspace.folder("cache") / f"{fingerprint('calibration', digest)}.json"
+
+    def heldout(self, config: EvaluationConfig) -> HeldoutText:
+        rows = self._own_or_bundled(config.heldout_data, "test", "heldout.jsonl", texts.MAX_ROWS)
         return HeldoutText(config.heldout_data, config.num_heldout_samples, rows)
 
     def prompts(self, source: str) -> list[texts.Row]:

@@ -51,10 +51,14 @@ def _passages(rows: list[texts.Row], length: int) -> Iterator[texts.Row]:
         yield {"text": held.strip()}
 
 
-def sample(tokenizer: Any, rows: list[texts.Row], count: int, length: int, seed: int) -> list[list[int]]:
+def _draw(rows: list[texts.Row], count: int, length: int, seed: int) -> list[texts.Row]:
     passages = list(_passages(rows, length))
     chosen = sorted(random.Random(seed).sample(range(len(passages)), min(count, len(passages))))
-    return [ids for index in chosen if len(ids := encode(tokenizer, passages[index], length)) > 1]
+    return [passages[index] for index in chosen]
+
+
+def sample(tokenizer: Any, rows: list[texts.Row], count: int, length: int, seed: int) -> list[list[int]]:
+    return [ids for row in _draw(rows, count, length, seed) if len(ids := encode(tokenizer, row, length)) > 1]
 
 
 @dataclass(frozen=True)
@@ -89,10 +93,17 @@ class HeldoutText:
     source: str
     samples: int
     rows: list[texts.Row]
+    checked_against: str | None = None  # the calibration text that it was compared with
+    left_out: int = 0  # rows that were found there
+
+    def passages(self) -> list[texts.Row]:
+        """Draw the held-out rows. They do not depend on `seed`, so that results stay comparable."""
+        return _draw(self.rows, self.samples, HELDOUT_LENGTH, seed=0)
 
     def tokenize(self, tokenizer: Any, model_config: Any) -> list[list[int]]:
-        """Draw and tokenize the held-out rows. They do not depend on `seed`, so that results stay comparable."""
-        rows = sample(tokenizer, self.rows, self.samples, min(HELDOUT_LENGTH, _context_length(model_config)), seed=0)
+        """Draw and tokenize the held-out rows."""
+        length = min(HELDOUT_LENGTH, _context_length(model_config))
+        rows = sample(tokenizer, self.passages(), self.samples, length, seed=0)
         if sum(map(len, rows)) < 128:
             raise LabError("The held-out text has under 128 tokens, too few to judge by. Give more heldout_data.")
         return rows

@@ -32,7 +32,8 @@ class SharedPrefixLM(HFLM):
     """lm-eval's transformers model. It reads a question once for all choices, and makes only the logits it needs."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        super().__init__(pretrained=model, tokenizer=tokenizer, batch_size=BATCH_SIZE)
+        super().__init__(pretrained=model, tokenizer=tokenizer, backend="causal", batch_size=BATCH_SIZE)
+        self._text_config = model.config.get_text_config()
 
     def generate_until(self, requests: list[Any], **kwargs: Any) -> list[str]:
         """Answer the longest prompts first, so that a batch that is too large for the GPU is found at once."""
@@ -53,8 +54,8 @@ class SharedPrefixLM(HFLM):
 
     @torch.no_grad()
     def score_tokens(self, requests: list[Any], **kwargs: Any) -> list[tuple[float, bool]]:
-        window = min(self.max_length, getattr(self.config, "sliding_window", None) or self.max_length)
-        if self.config.model_type not in families.FAMILIES or any(len(a) + len(b) > window for _, a, b in requests):
+        window = min(self.max_length, getattr(self._text_config, "sliding_window", None) or self.max_length)
+        if not families.shares_prefixes(self.config) or any(len(a) + len(b) > window for _, a, b in requests):
             return self._score_separately(requests, **kwargs)
         questions = sorted(_questions(requests), key=lambda question: -len(question.tokens))
         progress.current().expect(len(questions), "questions")
@@ -95,7 +96,7 @@ class SharedPrefixLM(HFLM):
         for part in wanted.to(self.device).split(SLICE):
             row, column, token, request = part.T
             logits = self.model.get_output_embeddings()(hidden[row, column]).float() / getattr(
-                self.config, "logits_scaling", 1
+                self._text_config, "logits_scaling", 1
             )
             logprob = logits.gather(1, token[:, None])[:, 0] - logits.logsumexp(-1)
             parts.append((request.cpu(), logprob.cpu(), (logits.argmax(-1) != token).cpu()))

@@ -5,7 +5,7 @@ from shrinklab.config.schemes import SCHEMES
 from shrinklab.data import tokens
 from shrinklab.errors import LabError
 from shrinklab.evaluation import verdict
-from shrinklab.evaluation.tasks import Task
+from shrinklab.evaluation.tasks import Task, require_fit
 from shrinklab.records import now
 from shrinklab.records.evaluation import Answer, Evaluation, EvaluationData
 from shrinklab.records.model import Checkpoint, SourceModel
@@ -39,7 +39,9 @@ def evaluate(
         # One tokenizer for both models, so that they see the same tokens, BOS included.
         tokenizer = loading.load_tokenizer(source.path)
         loading.require_same_tokenizer(checkpoint.path, tokenizer)
-        rows = heldout.tokenize(tokenizer, loading.load_config(source.path))
+        model_config = loading.load_config(source.path)
+        rows = heldout.tokenize(tokenizer, model_config)
+        require_fit(tasks, tokenizer, model_config)
 
     base = CachedModel("Base", source.path, source.digest, tokenizer, workspace)
     quantized = CachedModel("Quantized", checkpoint.path, checkpoint.digest, tokenizer, workspace)
@@ -77,6 +79,8 @@ def evaluate(
             heldout_data=heldout.source,
             heldout_digest=fingerprint(rows),
             task_digests={task.name: task.digest for task in tasks},
+            checked_against=heldout.checked_against,
+            rows_left_out=heldout.left_out,
         ),
         closeness=closeness,
         scores=scores,

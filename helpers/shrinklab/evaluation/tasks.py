@@ -6,8 +6,10 @@ from typing import Any
 
 from shrinklab import compat
 from shrinklab.config.job import BUNDLED_TASK, EvaluationConfig
-from shrinklab.data import texts
+from shrinklab.data import overlap, texts
+from shrinklab.data.tokens import CalibrationText
 from shrinklab.errors import LabError, first_line, nearest
+from shrinklab.evaluation import prompts
 from shrinklab.records import JsonObject
 from shrinklab.records.evaluation import TaskResult
 from shrinklab.runtime import digests
@@ -62,8 +64,11 @@ def specs(config: EvaluationConfig, data_dir: str) -> list[TaskSpec]:
     return [TaskSpec(name, config.eval_limit, config.num_fewshot, data_dir) for name in config.tasks]
 
 
-def load(spec: TaskSpec) -> Task:
-    """Load a task and its data, from `data_dir` if it has a folder for the task, and otherwise from the Hub."""
+def load(spec: TaskSpec, calibration: CalibrationText | None = None) -> Task:
+    """Load a task and its data, from `data_dir` if it has a folder for the task, and otherwise from the Hub.
+
+    Refuses a task whose questions are in the calibration text.
+    """
     name, manager = spec.name, _manager(spec.name)
     definition: Any = name
     if name == BUNDLED_TASK:
@@ -86,14 +91,37 @@ def load(spec: TaskSpec) -> Task:
     if unsafe := [member for member, task in loaded.items() if task.config.unsafe_code]:
         raise LabError(f"{unsafe[0]} runs code that the model writes, which the kit never does. Choose another task.")
     content = {key: list(map(compat.dataset_fingerprint, task.dataset.values())) for key, task in loaded.items()}
-    return Task(spec, loaded, fingerprint(name, content, spec.limit, spec.num_fewshot))
+    shots = {key: prompts.prepare(task, spec.num_fewshot, spec.limit) for key, task in loaded.items()}
+    if calibration:
+        _require_unseen(name, [text for task in loaded.values() for text in prompts.questions(task)], calibration)
+    return Task(spec, loaded, fingerprint(name, content, spec.limit, shots))
+
+
+def _require_unseen(name: str, questions: list[str], calibration: CalibrationText) -> None:
+    """Refuse a task if the calibration text has most of its questions. A few common ones are in any large text."""
+    count = len(questions) - overlap.compare([{"text": text} for text in questions], calibration.rows).count("new")
+    if count > len(questions) / 2:
+        raise LabError(
+            f"{name} is not held out: {count} of its {len(questions)} questions are in the calibration text, "
+            f"{calibration.config.calibration_data}. Choose other eval_tasks, or calibrate on its train split."
+        )
+
+
+def require_fit(wanted: list[Task], tokenizer: Any, model_config: Any) -> None:
+    """Refuse any task that is longer than the model's context."""
+    from lm_eval.models.utils import resolve_max_length
+
+    for task in wanted:
+        for member in task.members.values():
+            prompts.require_fit(member, tokenizer, resolve_max_length(model_config, tokenizer))
 
 
 def _manager(name: str) -> Any:
     """Return a task index that holds this name. Indexing all tasks takes seconds, so its own folder is tried first."""
     import lm_eval.tasks
 
-    folders = [path.parent for path in Path(lm_eval.tasks.__file__).parent.glob("*/*.yaml") if path.stem == name]
+    files = Path(lm_eval.tasks.__file__).parent.glob("*/*.yaml")
+    folders = sorted({path.parent for path in files if name in (path.stem, path.parent.name)})
     near = lm_eval.tasks.TaskManager(include_path=folders, include_defaults=False)
     return near if name == BUNDLED_TASK or name in near.all_subtasks else lm_eval.tasks.TaskManager()
 
@@ -150,7 +178,7 @@ def score(lm: Any, loaded: Task) -> TaskResult:
             model=lm,
             tasks=list(loaded.members.values()),
             task_manager=lm_eval.tasks.TaskManager(include_defaults=False),
-            num_fewshot=loaded.spec.num_fewshot,
+            fewshot_random_seed=prompts.SEED,
             limit=loaded.spec.limit,
             bootstrap_iters=0,
         )

@@ -8,12 +8,12 @@ from lm_eval.api.model import LM
 from lm_eval.models import utils
 
 from shrinklab.errors import LabError
+from shrinklab.evaluation.prompts import ANSWER_TOKENS
 from shrinklab.records import JsonObject
 from shrinklab.runtime import progress
 from shrinklab.serving.server import Server
 from shrinklab.serving.vllm_options import CONTEXT
 
-ANSWER_TOKENS = 256  # lm-eval's default
 REQUESTS_AT_ONCE = 64
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")  # one name in lm-eval and in vLLM
 SEED = 1234
@@ -78,10 +78,8 @@ class ServedLM(LM):
         length = arguments.pop("max_gen_toks")
         if unknown := sorted(set(arguments) - {*SAMPLING, "do_sample"}):
             raise LabError(f"A task sets {unknown[0]}, which only transformers takes.")
-        if length >= self._max_length:
-            raise LabError(f"A task's answers have {length} tokens, and the model's context has {self._max_length}.")
         has_bos = utils.has_bos_prefix(context, self._tokenizer.bos_token)
-        tokens = self._tokenizer(context, add_special_tokens=not has_bos).input_ids[length - self._max_length :]
+        tokens = self._tokenizer(context, add_special_tokens=not has_bos).input_ids
         sampling = {name: arguments[name] for name in SAMPLING if name in arguments}
         body = {"prompt": tokens, "max_tokens": length, "stop": [text for text in stop if text], "seed": SEED}
         return {"temperature": 0.0, **sampling, **body}

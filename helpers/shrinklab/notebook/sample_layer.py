@@ -43,7 +43,7 @@ class SampleLayer:
             model, tokenizer = loading.load_for_inference(folder, torch.float32), loading.load_tokenizer(folder)
             self._shortened = without_summaries(describe_folder)(folder, self._scratch)
             self._text = reader.calibration(small.calibration)
-            heldout = reader.heldout(small.evaluation, small.calibration.calibration_data)
+            heldout = reader.heldout(small.evaluation)
             rows = self._text.tokenize(tokenizer, model.config)
             self._heldout_rows = heldout.tokenize(tokenizer, model.config)[:8]
             generator = torch.Generator().manual_seed(0)

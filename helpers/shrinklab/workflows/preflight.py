@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shrinklab.config.job import BUNDLED_TASK, BUNDLED_TEXT, CalibrationConfig, EvaluationConfig, ModelConfig
+from shrinklab.data import overlap, texts
 from shrinklab.data.reader import DataReader
 from shrinklab.errors import LabError
 from shrinklab.evaluation import tasks
 from shrinklab.models import download, hub
 from shrinklab.records.check import Check
+from shrinklab.records.model import SourceModel
 from shrinklab.storage import minio
 from shrinklab.storage.prefetch_cache import PrefetchCache
 from shrinklab.storage.workspace import Workspace
@@ -63,17 +65,27 @@ def model_size(config: ModelConfig, workspace: Workspace, cache: PrefetchCache) 
     return ModelSize(where, size, size)
 
 
-def check_data(reader: DataReader, calibration: CalibrationConfig, evaluation: EvaluationConfig, method: str) -> str:
-    """Read the first rows of each text that is not bundled, and load each task's data."""
-    data_dir, source = reader.data_dir, calibration.calibration_data
-    if method != "rtn" and source != BUNDLED_TEXT:
-        reader.calibration(calibration, enough=8)
-    if evaluation.heldout_data != BUNDLED_TEXT:
-        reader.heldout(evaluation, source, enough=8)
-    for spec in tasks.specs(evaluation, data_dir):
-        if spec.name != BUNDLED_TASK:
-            tasks.load(spec)
-    return f"calibration: {source}; held-out: {evaluation.heldout_data}; tasks: {evaluation.eval_tasks}"
+def check_data(
+    reader: DataReader,
+    calibration: CalibrationConfig,
+    evaluation: EvaluationConfig,
+    method: str,
+    model: SourceModel | None = None,
+) -> str:
+    """Read the texts and the tasks, and refuse what is not held out, or too long for `model` if that is on disk."""
+    source, heldout, text = calibration.calibration_data, reader.heldout(evaluation), None
+    if method != "rtn":
+        # A data set that has to be fetched does not hold the bundled text, so its first rows will do.
+        in_full = heldout.source != BUNDLED_TEXT or source == BUNDLED_TEXT or texts.on_disk(source, reader.data_dir)
+        text = reader.calibration(calibration, texts.MAX_ROWS if in_full else 8)
+        overlap.without_seen(heldout, text)
+    specs = tasks.specs(evaluation, reader.data_dir)
+    loaded = [tasks.load(spec, text) for spec in specs if spec.name != BUNDLED_TASK or spec.num_fewshot]
+    if loaded and model:
+        from shrinklab.models import loading
+
+        tasks.require_fit(loaded, loading.load_tokenizer(model.path), loading.load_config(model.path))
+    return f"calibration: {source}; held-out: {heldout.source}; tasks: {evaluation.eval_tasks}"
 
 
 def check_s3(prefix: str, workspace: Workspace) -> str:
