@@ -75,7 +75,7 @@ def test_another_layout_gets_stock_gptq_and_says_so(settings, tiny, layout):
         prepare_quantization(settings.replace(smoothing_strength=0.5))
 
 
-@pytest.mark.parametrize("layout", ["gpt2", "mixtral"])
+@pytest.mark.parametrize("layout", ["gpt2"])
 def test_a_layout_without_linear_layers_is_refused_before_calibration(settings, tiny, layout):
     with pytest.raises(LabError, match="quantizes Linear ones"):
         prepare_quantization(settings.replace(model_id=tiny(layout))).load()

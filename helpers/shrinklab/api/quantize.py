@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from shrinklab.api import taken_names
@@ -43,11 +44,16 @@ def prepare_quantization(settings: Settings | None = None, /, **keywords: Any) -
     wanted = Wanted(settings.model, source.digest, settings.recipe.variant)
     name = taken_names.name_to_write(settings, wanted)
     require_replaceable(workspace.model(name))
-    if make_plan(settings.recipe, source).needs_text:
+    reader, address = DataReader(settings.data, workspace), settings.recipe.recipe
+    with workspace.quiet():
+        file = Path(reader._local(address)).expanduser() if address else None  # noqa: SLF001
+        plan = make_plan(settings.recipe, source, file)
+    if plan.needs_text:
         with workspace.step("Reading the calibration text"):
-            text = DataReader(settings.data, workspace).calibration(settings.calibration)
+            text = reader.calibration(settings.calibration)
     report = partial(report_progress, settings, Quantization.stage)
-    job = Job(source, settings.recipe, text, name, workspace, after_saving=report)
+    name_for = partial(taken_names.name_at_saving, settings, wanted, name)
+    job = Job(source, settings.recipe, text, name, workspace, after_saving=report, name_for=name_for, recipe_file=file)
     if text:
         set_aside(text, job.rows, settings, workspace)
     return job

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from shrinklab.config.base import Config, Location, Share, setting
-from shrinklab.config.schemes import SCHEMES, all_group_sizes
+from shrinklab.config.schemes import SCHEMES
 from shrinklab.errors import LabError
 from shrinklab.records.model import label_of, variant_of
 
@@ -30,9 +30,7 @@ class RecipeConfig(Config):
     smoothing_strength: Share | None = setting("SmoothQuant's alpha for int8; 0 is no smoothing.", None)
     kv_cache: Literal["fp8"] | None = setting("`fp8` also stores calibrated scales for an 8-bit KV cache.", None)
     ignore: str | None = setting("Layers to leave in 16 bits: names or `re:` patterns, with commas between.", None)
-    recipe: Location | None = setting(
-        "An llmcompressor recipe file or s3:// object, in place of type and method.", None
-    )
+    recipe: Location | None = setting("An llmcompressor recipe, local or s3://, in place of type and method.", None)
 
     @property
     def ignored_layers(self) -> list[str]:
@@ -41,9 +39,9 @@ class RecipeConfig(Config):
     @property
     def variant(self) -> str:
         """Name the kind of checkpoint that these settings make, as `Plan.variant` does. Reads a local recipe file."""
-        return variant_of(self.recipe_label() or self.quantization_type, self.kv_cache, self.ignored_layers)
+        return variant_of(self._recipe_label() or self.quantization_type, self.kv_cache, self.ignored_layers)
 
-    def recipe_label(self) -> str | None:
+    def _recipe_label(self) -> str | None:
         """Name the recipe file by its content, or by its address if it is in S3."""
         if not self.recipe:
             return None
@@ -64,7 +62,7 @@ class RecipeConfig(Config):
     @field_validator("group_size")
     @classmethod
     def _servable_group(cls, size: int | None) -> int | None:
-        *smaller, largest = sizes = sorted(all_group_sizes())
+        *smaller, largest = sizes = sorted(SCHEMES["int4"].group_sizes)
         if size is not None and size not in sizes:
             raise ValueError(f"vLLM's kernels read groups of {', '.join(map(str, smaller))} or {largest}")
         return size

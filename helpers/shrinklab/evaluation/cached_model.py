@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from shrinklab.evaluation import closeness, integers
+from shrinklab.evaluation import closeness, integers, served
 from shrinklab.models import loading
 from shrinklab.records.evaluation import Closeness
 from shrinklab.runtime import arithmetic, device, kit
@@ -19,8 +19,10 @@ ANSWER_TOKENS = 32
 
 
 def load(folder: Path) -> Any:
-    """Load a model onto the device, in the form that evaluates fastest there."""
-    return integers.load_model(folder) if integers.suits(folder) else loading.load_for_inference(folder)
+    """Load a model onto the device, rounding as a server does, in the form that evaluates fastest there."""
+    if integers.suits(folder):
+        return integers.load_model(folder)
+    return served.complete(loading.load_for_inference(folder), folder)
 
 
 class CachedModel:

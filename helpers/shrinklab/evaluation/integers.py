@@ -7,6 +7,7 @@ from compressed_tensors.quantization import QuantizationConfig, preset_name_to_s
 from torch import Tensor, nn
 
 from shrinklab import compat
+from shrinklab.config import formats
 from shrinklab.models import loading
 from shrinklab.runtime import arithmetic, device
 from shrinklab.storage.atomic import read_json
@@ -29,8 +30,11 @@ def suits(folder: Path) -> bool:
     config = read_json(folder / "config.json").get("quantization_config")
     if not config or not arithmetic.has_fast_int8(device.current()):
         return False
+    if formats.online_transforms(config.get("transform_config")):
+        return False
     wanted = dict.fromkeys(("weights", "input_activations", "output_activations"), ROUNDING)
-    schemes = QuantizationConfig.model_validate(config).config_groups.values()
+    groups = QuantizationConfig.model_validate(config).config_groups
+    schemes = [scheme for name, scheme in groups.items() if name != compat.READER_HINT]
     w8a8 = preset_name_to_scheme("W8A8", ["Linear"]).model_dump(include=wanted)
     return all(scheme.model_dump(include=wanted) == w8a8 for scheme in schemes)
 
@@ -39,6 +43,6 @@ def load_model(folder: Path) -> Any:
     model = loading.load_model(folder, dequantize=False)
     compat.keep_compressed(model)
     for name, layer in list(model.named_modules()):
-        if hasattr(layer, "quantization_scheme"):
+        if isinstance(layer, nn.Linear) and hasattr(layer, "quantization_scheme"):
             model.set_submodule(name, Int8Linear(layer))
     return model

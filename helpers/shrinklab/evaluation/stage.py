@@ -1,7 +1,7 @@
 """The evaluate stage: compare a checkpoint with its base model, and give a verdict on exactly those files."""
 
+from shrinklab.config.formats import limits_for
 from shrinklab.config.job import VerdictConfig
-from shrinklab.config.schemes import SCHEMES
 from shrinklab.data import tokens
 from shrinklab.errors import LabError
 from shrinklab.evaluation import verdict
@@ -55,7 +55,7 @@ def evaluate(
         results = task_results.results(quantized, tasks, served)
     engines = {task.name: served.engine(task) for task in tasks}
 
-    limits = config.over(SCHEMES[checkpoint.plan.quantization_type].limits)
+    limits = config.over(limits_for(checkpoint.plan, checkpoint.contents))
     scores = [
         score
         for task in tasks

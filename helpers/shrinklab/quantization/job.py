@@ -1,25 +1,28 @@
 """The quantize stage. Notebook 03 takes the same steps as `Job.run`, one cell each."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from shrinklab import compat
-from shrinklab.config.recipe import RecipeConfig
+from shrinklab.config.recipe import RecipeConfig, read_recipe_text
 from shrinklab.data.tokens import CalibrationText
 from shrinklab.errors import LabError
 from shrinklab.models import families
-from shrinklab.quantization.checkpoint import PROVENANCE, open_checkpoint, require_replaceable
-from shrinklab.quantization.plan import make_plan
+from shrinklab.quantization import reuse
+from shrinklab.quantization.checkpoint import open_checkpoint, replacing_checkpoint, require_replaceable
+from shrinklab.quantization.plan import make_plan, unused_settings
 from shrinklab.records import now
-from shrinklab.records.model import Calibration, Origin, Plan, Provenance, Quantization, SourceModel
-from shrinklab.runtime import device, digests, kit
+from shrinklab.records.model import Calibration, Plan, Quantization, SourceModel
+from shrinklab.runtime import device
 from shrinklab.runtime.digests import fingerprint
 from shrinklab.runtime.progress import done, say
-from shrinklab.storage.atomic import recover, replacing, write_json, write_text
 from shrinklab.storage.workspace import Workspace
 
-WRITERS = ("llmcompressor", "compressed-tensors", "transformers", "torch")
+if TYPE_CHECKING:
+    from shrinklab.quantization.runs import Run
+
+START_AGAIN = "Run every cell again from the one with job.load(), which also makes a fresh recipe."
 
 
 def quantize(
@@ -30,7 +33,11 @@ def quantize(
 
 
 class Job:
-    """Everything around llmcompressor's `oneshot` call: its inputs, its progress, and saving what it made."""
+    """Everything around llmcompressor's `oneshot` call: its inputs, its progress, and saving what it made.
+
+    `name_for` gives the name to save a plan's checkpoint under, or refuses one that is taken. `recipe_file` is a local
+    copy of the `recipe` setting's file.
+    """
 
     def __init__(
         self,
@@ -40,16 +47,25 @@ class Job:
         name: str,
         workspace: Workspace,
         after_saving: Callable[[], None] = lambda: None,
+        name_for: Callable[[Plan], str] | None = None,
+        recipe_file: Path | None = None,
     ) -> None:
-        self._after_saving = after_saving
+        self._after_saving, self._name_for = after_saving, name_for or (lambda _: name)
         self.source, self.name, self.workspace, self._recipe = source, name, workspace, recipe
         self.folder, self.family = workspace.model(name), families.FAMILIES.get(source.model_type)
         require_replaceable(self.folder)
-        self.plan = make_plan(recipe, source)
+        self._file = recipe_file or (Path(recipe.recipe).expanduser() if recipe.recipe else None)
+        self._file_digest = fingerprint(read_recipe_text(self._file)) if self._file else None
+        with workspace.quiet():
+            self.plan = make_plan(recipe, source, self._file)
+        if unused := unused_settings(recipe, self.plan):
+            what = "a recipe file" if recipe.recipe else f"{self.plan.quantization_type} by {self.plan.method}"
+            done(f"Unused, having no effect on {what}: {', '.join(unused)}.")
         self.pipeline = "matched" if self.plan.method == "matched" else "independent"
         self.rows: list[list[int]] = []
         self._calibration: Calibration | None = None
-        self._seconds: float | None = None
+        self._model_is_fresh = False
+        self._finished: Run | None = None
         with workspace.step("Tokenizing the calibration text" if self.plan.needs_text else "Loading the tokenizer"):
             from shrinklab.models import loading
 
@@ -62,49 +78,44 @@ class Job:
 
     def run(self) -> Quantization:
         """Quantize and save, unless an untouched checkpoint of the same model, plan and text is already there."""
-        if record := self.finished():
+        if record := reuse.mended(self.name, self._inputs, self.workspace):
             done(f"{self.name} is up to date")
             return record
         self.load()
         from llmcompressor import oneshot
 
-        from shrinklab.quantization.recipes import build_recipe
-
-        with self.running():
-            recipe = build_recipe(self.plan, self.ignore, self.family)
+        recipe = self.recipe()
+        with self.running(recipe):
             oneshot(
                 model=self.model, processor=self.tokenizer, dataset=self.dataset, recipe=recipe, pipeline=self.pipeline
             )
         return self.save()
 
     def finished(self) -> Quantization | None:
-        """Return the record of an earlier run that had this job's inputs, if its files are unchanged."""
-        with self.workspace.lock(self.name):
-            recover(self.folder)
-            record = self.workspace.find(self.name, Quantization)
-            if record and record.inputs == self._inputs(self.plan) and record.files == digests.of_folder(self.folder):
-                return record.replace(path=self.folder)
-        return None
+        """Return the record of an earlier run that had this job's inputs, if its files need no change."""
+        return reuse.finished(self.name, self._inputs, self.workspace)
 
-    def _inputs(self, plan: Plan) -> str:
-        return fingerprint(
-            self.source.digest,
-            plan.model_dump(exclude_defaults=True) | {"note": plan.note},
-            self.rows,
-            kit.versions(*WRITERS),
-        )
+    @property
+    def _inputs(self) -> reuse.Inputs:
+        return reuse.Inputs(self.source, self.plan, self.rows, self._file_digest)
 
     def load(self) -> None:
-        """Load the model, and set `model`, `dataset`, `scheme` and `ignore`."""
+        """Load the model, and set `model`, `dataset`, `ignore` and, unless there is a recipe file, `scheme`."""
+        self._model_is_fresh, self._finished = False, None
         with self.workspace.step("Loading the model"):
             import torch
 
-            from shrinklab.models import loading
-            from shrinklab.quantization.recipes import build_scheme
+            from shrinklab.models import layers, loading
+            from shrinklab.quantization import layer_formats, recipes
 
             # `matched` converts one block at a time to float32 by itself.
-            self.model = loading.load_model(self.source.path, "auto" if self.plan.method == "matched" else None)
-            self.scheme, self.ignore = build_scheme(self.plan), self._layers_to_ignore()
+            self.model = loading.load_for_quantizing(
+                self.source.path, "auto" if self.plan.method == "matched" else None
+            )
+            self._protected = layers.to_ignore(self.model)
+            self._asked = layer_formats.named_layers(self.model, self.plan.ignore)
+            self.ignore = list(dict.fromkeys(self._protected + self._asked))
+            self.scheme = None if self._file else recipes.build_scheme(self.plan)
             items: Any = [
                 {"input_ids": torch.tensor(r), "attention_mask": torch.ones(len(r)).long()} for r in self.rows
             ]
@@ -113,77 +124,74 @@ class Job:
         if self.plan.note:
             say(self.plan.note)
 
-    def _layers_to_ignore(self) -> list[str]:
-        """List the Linear layers to leave in 16 bits. Refuses a model whose blocks keep weights in other layers."""
-        from torch import nn
+    def recipe(self) -> list[Any]:
+        """Return fresh modifiers that carry out the settings on the loaded model."""
+        from shrinklab.quantization import own_recipes, recipes
 
-        inside = {module for block in compat.decoder_blocks(self.model) for module in block.modules()}
-        odd = [m for m in inside if not isinstance(m, nn.Linear) and any(p.ndim > 1 for p in m.parameters(False))]
-        if odd or not inside:
-            raise LabError(
-                f"{self.source.architecture} keeps weights in {type(odd[0]).__name__ if odd else 'unknown'} layers, "
-                f"and the kit quantizes Linear ones. Choose a dense model, such as a {families.listed()}."
-            )
-        linear = {name: module for name, module in self.model.named_modules() if isinstance(module, nn.Linear)}
-        return [n for n, m in linear.items() if m not in inside or (self.family and self.family.leaves_unquantized(n))]
+        if not self._file:
+            return recipes.build_recipe(self.plan, list(dict.fromkeys(self._protected + self._asked)), self.family)
+        head = self.model.get_output_embeddings()  # which the file may quantize
+        kept = [name for name in self._protected if self.model.get_submodule(name) is not head]
+        return own_recipes.read(self._recipe, self._file, kept + self._asked)
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Show progress during `oneshot`, and fail if it gave up on GPTQ for any layer."""
-        from shrinklab.quantization.recipes import running_stock_modifiers
+    def running(self, recipe: Any = None) -> Iterator[None]:
+        """Show progress during `oneshot`, and note what it did if it finishes.
 
-        if not self._model_is_fresh:
-            raise LabError("This model has been through oneshot already. Run the cell with job.load() again first.")
-        self._model_is_fresh = False
-        blocks, stock = compat.decoder_blocks(self.model), self.pipeline != "matched"
-        with self.workspace.step(f"Quantizing to {self.plan.quantization_type} by {self.plan.method}") as progress:
-            progress.expect(len(blocks), "blocks")
-            for index, block in enumerate(blocks):
-                block.register_forward_pre_hook(lambda *_, index=index: setattr(progress, "done", index))
-            with compat.gptq_fallbacks() as fallbacks, running_stock_modifiers(self.model) if stock else nullcontext():
+        Give the recipe, so that one that cannot be served is refused before the work, and `pipeline` is set to suit it.
+        """
+        from shrinklab.quantization import recipes, runs
+
+        with self.workspace.quiet():
+            modifiers = recipes.as_modifiers(recipe)
+        if not self._model_is_fresh or any(modifier.initialized for modifier in modifiers):
+            raise LabError(f"oneshot needs a model and a recipe that it has not used. {START_AGAIN}")
+        run = self._checked(modifiers) if modifiers else None
+        if run:
+            self._name_for(run.plan)
+            self.pipeline = recipes.pipeline_for(modifiers)
+            done(run.serving)
+        plan, self._model_is_fresh = run.plan if run else self.plan, False
+        with self.workspace.step(f"Quantizing to {plan.quantization_type} by {plan.method}") as progress:
+            with runs.watching(self.model, progress, stock=self.pipeline != "matched", explain=bool(self._file)):
                 yield
-            if fallbacks:
-                raise LabError(
-                    "GPTQ could not invert some layers' Hessians, and would have rounded them plainly. "
-                    "Give more calibration text, or raise dampening_frac."
-                )
-        self._seconds = progress.seconds
+            if not (ran := runs.finished_modifiers(self.model)):
+                raise LabError(f"oneshot did not finish on job.model, so there is nothing to save. {START_AGAIN}")
+            if not run or list(map(id, ran)) != list(map(id, modifiers)):
+                run = self._checked(ran)
+        self._finished = run.finished(progress.seconds)
+
+    def _checked(self, modifiers: list[Any]) -> "Run":
+        from shrinklab.quantization import runs
+
+        with self.workspace.quiet():
+            planned = runs.Planned(self._recipe, self._inputs, self.recipe(), self._protected, self._asked)
+            return runs.check(self.model, modifiers, planned)
 
     def save(self) -> Quantization:
-        """Write the checkpoint, check it, and record what its files say was done. An older one stays until then."""
-        from shrinklab.models import loading
-        from shrinklab.quantization import contents, saving
+        """Write the checkpoint of a finished run, check it, and record it. An older one stays until then."""
+        from shrinklab.quantization import runs, saving
 
-        if self._seconds is None:
-            raise LabError("There is nothing to save yet. Run oneshot inside `with job.running():` first.")
-        with self.workspace.lock(self.name), self.workspace.step(f"Saving {self.name}"):
-            require_replaceable(self.folder)
-            with replacing(self.folder) as fresh:
-                saving.save(self.model, self.source, fresh)
-                described, found = contents.describe(fresh)
-                plan = saving.plan_that_ran(described, self.plan, self._recipe)
-                predicted = saving.require_predicted_size(fresh, self.source, plan, self.ignore)
-                loading.require_same_tokenizer(fresh, self.tokenizer)
-                origin = Origin(
-                    base=self.source.identity,
-                    plan=plan,
-                    contents=found,
-                    calibration=self._calibration,
-                    versions=kit.versions(*WRITERS),
-                )
-                write_text(fresh / "README.md", saving.model_card(origin))
-                names = [path.relative_to(fresh).as_posix() for path in digests.visible_files(fresh)]
-                write_json(fresh / PROVENANCE, Provenance(**dict(origin), files=names).model_dump(mode="json"))
+        if not (run := self._finished) or runs.was_run_again(self.model, run):
+            raise LabError(f"There is no finished run to save, and any earlier checkpoint stays. {START_AGAIN}")
+        name, calibration = self._name_for(run.plan), self._calibration if run.plan.needs_text else None
+        with self.workspace.lock(name), self.workspace.step(f"Saving {name}"):
+            if self._name_for(run.plan) != name:
+                raise LabError(f"Another process has just saved {name}. Save again.")
+            with replacing_checkpoint(name, self.workspace) as fresh:
+                predicted = saving.save(self.model, self.source, run, calibration, fresh)
             record = Quantization(
-                **dict(open_checkpoint(self.name, self.workspace)),
+                **dict(open_checkpoint(name, self.workspace)),
                 created_at=now(),
                 predicted_bytes=predicted,
                 base_bytes=self.source.bytes,
-                seconds=self._seconds,
-                inputs=self._inputs(plan),
+                seconds=run.seconds,
+                inputs=run.inputs.digest(),
                 device=device.name(),
             )
             self.workspace.save(record)
+        if run.plan.variant != self.plan.variant:
+            say(f"This recipe is your own, so its model is {name}. To evaluate and upload it, set output_path to that.")
         if device.has_gpu():
             self._leave_the_gpu()
         self._after_saving()

@@ -10,21 +10,37 @@ from shrinklab.records import JsonObject
 from shrinklab.storage.atomic import read_json, write_json
 
 
-def rewrite_model_config(folder: Path, loaded: Any) -> None:
-    """Add to config.json what transformers 4 would miss, and drop what compressed-tensors would refuse.
-
-    `loaded` is the model's config object, which has the values that the source's file left to defaults.
-    """
+def complete_model_config(folder: Path, loaded: Any) -> None:
+    """Add to config.json the values that the source's file left to defaults. `loaded` is the model's config object."""
     config = read_json(folder / "config.json")
-    # Without `torch_dtype`, vLLM takes the weights for float32, and may serve a bfloat16 model in float16.
     config["torch_dtype"] = str(loaded.dtype).removeprefix("torch.")
     config.setdefault("tie_word_embeddings", getattr(loaded, "tie_word_embeddings", False))
-    config = _rope_for_transformers_4(config.get("rope_parameters") or {}) | config
+    write_json(folder / "config.json", config)
+
+
+def respellings(folder: Path) -> dict[Path, JsonObject]:
+    """Return the new content of each config file that an older reader would misread or refuse as it is."""
+    spellers = {folder / "config.json": _model_config, folder / "tokenizer_config.json": _tokenizer_config}
+    respelled = {path: spell(read_json(path)) for path, spell in spellers.items() if path.exists()}
+    return {path: config for path, config in respelled.items() if config != read_json(path)}
+
+
+def respell(folder: Path) -> list[Path]:
+    """Rewrite the config files that need it, and list them."""
+    return [write_json(path, config) for path, config in respellings(folder).items()]
+
+
+def _model_config(config: JsonObject) -> JsonObject:
+    """Add what transformers 4 would miss, and drop what compressed-tensors would refuse."""
+    # Without `torch_dtype`, vLLM takes the weights for float32, and may serve a bfloat16 model in float16.
+    if dtype := config.get("dtype"):
+        config.setdefault("torch_dtype", dtype)
     for group in config.get("quantization_config", {}).get("config_groups", {}).values():
         # With no groups, `actorder` tells only in which order GPTQ rounded, and releases up to 0.15 refuse it.
-        if (weights := group.get("weights")) and weights.get("strategy") not in ("group", "tensor_group"):
-            weights.pop("actorder", None)
-    write_json(folder / "config.json", config)
+        weights = group.get("weights") or {}
+        if weights.get("actorder") and weights.get("strategy") != "group":
+            del weights["actorder"]
+    return _rope_for_transformers_4(config.get("rope_parameters") or {}) | config
 
 
 def _rope_for_transformers_4(rope: JsonObject) -> JsonObject:
@@ -39,16 +55,11 @@ def _rope_for_transformers_4(rope: JsonObject) -> JsonObject:
     return keys
 
 
-def rewrite_tokenizer_config(folder: Path) -> None:
+def _tokenizer_config(config: JsonObject) -> JsonObject:
     """Respell a tokenizer_config.json that transformers 5 wrote. One that transformers 4 wrote is left as it is."""
-    path = folder / "tokenizer_config.json"
-    if not path.exists():
-        return
-    config = dict(before := read_json(path))
     if config.get("tokenizer_class") == "TokenizersBackend":
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
     if isinstance(config.get("extra_special_tokens"), list):  # transformers 4 has this key for a mapping
         tokens = config.pop("extra_special_tokens")
         config["additional_special_tokens"] = tokens or config.get("additional_special_tokens") or []
-    if config != before:
-        write_json(path, config)
+    return config

@@ -8,10 +8,12 @@ from compressed_tensors.quantization import QuantizationScheme, preset_name_to_s
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform import AWQModifier, SmoothQuantModifier
+from llmcompressor.recipe import Recipe
 
 from shrinklab import compat
 from shrinklab.config.schemes import SCHEMES
 from shrinklab.models.families import Family
+from shrinklab.quantization import kv_cache
 from shrinklab.quantization.contents import OBSERVERS
 from shrinklab.quantization.matched.modifier import MatchedModifier
 from shrinklab.records.model import Plan
@@ -22,14 +24,21 @@ def build_scheme(plan: Plan) -> QuantizationScheme:
     """Return compressed-tensors' description of the plan's number formats."""
     row = SCHEMES[plan.quantization_type]
     scheme = preset_name_to_scheme(row.preset, ["Linear"])
-    changes = {"strategy": row.strategy, "group_size": plan.group_size, "observer": OBSERVERS[str(plan.observer)]}
+    observer = OBSERVERS[plan.observer or "imatrix_mse"]
+    changes = {"group_size": row.weights(plan.group_size).group_size, "observer": observer}
     scheme.weights = scheme.weights.model_copy(update=changes)
     return scheme
 
 
+def build_target(plan: Plan, scheme: QuantizationScheme, ignore: list[str]) -> dict[str, Any]:
+    """Return the arguments that tell any quantizing modifier what to quantize."""
+    cache = kv_cache.scheme() if plan.kv_cache else None
+    return {"config_groups": {"group_0": scheme}, "ignore": ignore, "kv_cache_scheme": cache}
+
+
 def build_recipe(plan: Plan, ignore: list[str], family: Family | None) -> list[Any]:
     """Return the modifiers that carry out the plan."""
-    target = {"config_groups": {"group_0": build_scheme(plan)}, "ignore": ignore}
+    target = build_target(plan, build_scheme(plan), ignore)
     if plan.method == "matched":
         tuning = {"effort": plan.effort, "smoothing_strength": plan.smoothing_strength}
         return [MatchedModifier(**target, dampening_frac=plan.dampening_frac, **tuning)]
@@ -41,12 +50,36 @@ def build_recipe(plan: Plan, ignore: list[str], family: Family | None) -> list[A
     return [*recipe, QuantizationModifier(**target)]
 
 
+def as_modifiers(recipe: Any) -> list[Any]:
+    """Return the modifiers of anything that `oneshot` takes as a recipe, or none for None."""
+    return [] if recipe is None else Recipe.create_instance(recipe).modifiers
+
+
+def pipeline_for(modifiers: list[Any]) -> str:
+    return "matched" if any(isinstance(modifier, MatchedModifier) for modifier in modifiers) else "independent"
+
+
+def spelled_out(modifiers: list[Any]) -> list[Any]:
+    """Return all the arguments of these modifiers, so that two recipes can be compared."""
+    spelled = []
+    for modifier in modifiers:
+        state = {name for name in type(modifier).model_fields if name.endswith("_")}
+        config = modifier.resolved_config.model_dump() if hasattr(modifier, "resolved_config") else None
+        arguments = modifier.model_dump(exclude={"group", "scheme", "config_groups", *state}, warnings=False)
+        spelled.append([type(modifier).__name__, arguments, config])
+    return spelled
+
+
 @contextmanager
 def running_stock_modifiers(model: Any) -> Iterator[None]:
     """Speed up calibration: use faster products, and compute logits, which nothing reads, for one token of each row."""
+
+    def first_token(head: Any, args: Any) -> Any:
+        return None if hasattr(head, "quantization_scheme") else args[0][:, :1]
+
     with (
         nullcontext() if device.has_gpu() else compat.awq_without_a_gpu(),
         arithmetic.fast_linears(),
-        model.get_output_embeddings().register_forward_pre_hook(lambda _, args: args[0][:, :1]),
+        model.get_output_embeddings().register_forward_pre_hook(first_token),
     ):
         yield

@@ -1,4 +1,4 @@
-"""Writing a quantized model as a compressed-tensors folder, and checking it against what was asked for."""
+"""Writing a quantized model as a compressed-tensors folder, and checking it against what ran."""
 
 import shutil
 from pathlib import Path
@@ -8,37 +8,93 @@ import torch
 import yaml
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.offload import remove_dispatch
+from compressed_tensors.transform import TransformBase
+from compressed_tensors.utils import patch_attr
+from llmcompressor.recipe import Recipe
+from transformers import GenerationConfig
 
 from shrinklab import compat
-from shrinklab.config.recipe import RecipeConfig
-from shrinklab.config.schemes import SCHEMES
 from shrinklab.errors import LabError
-from shrinklab.models import loading, model_folder
-from shrinklab.quantization import older_readers
-from shrinklab.records import JsonObject
-from shrinklab.records.model import Origin, Plan, SourceModel
+from shrinklab.models import loading, model_folder, stored_names
+from shrinklab.quantization import contents, extra_tensors, layer_formats, older_readers
+from shrinklab.quantization.checkpoint import MODEL_CARD, PROVENANCE
+from shrinklab.quantization.model_card import model_card
+from shrinklab.quantization.reuse import WRITERS
+from shrinklab.quantization.runs import Run
+from shrinklab.records.model import Calibration, Origin, Provenance, SourceModel
+from shrinklab.runtime import digests, kit
+from shrinklab.storage.atomic import write_json, write_text
 from shrinklab.storage.folders import MANIFEST
 
 
-def save(model: Any, base: SourceModel, folder: Path) -> None:
-    """Write the weights, the recipe and the base model's tokenizer files.
+def save(model: Any, base: SourceModel, run: Run, calibration: Calibration | None, folder: Path) -> int:
+    """Write a whole checkpoint into an empty folder, and check it. Returns the predicted size of its weights."""
+    _write_weights(model, base, folder)
+    extra_tensors.carry(loading.unread_tensors(model), base.path, folder)
+    _write_recipe(run.modifiers, folder / "recipe.yaml")
+    _copy_companions(base.path, folder)
+    older_readers.complete_model_config(folder, model.config)
+    older_readers.respell(folder)
+    predicted = _require_predicted_size(model, base, run, folder)
+    loading.require_same_tokenizer(folder, loading.load_tokenizer(base.path))
+    described, found = contents.describe(folder)
+    plan = run.plan.replace(quantization_type=described.quantization_type)
+    versions = kit.versions(*WRITERS)
+    origin = Origin(base=base.identity, plan=plan, contents=found, calibration=calibration, versions=versions)
+    write_text(folder / MODEL_CARD, model_card(origin, run.serving))
+    names = [path.relative_to(folder).as_posix() for path in digests.visible_files(folder)]
+    write_json(folder / PROVENANCE, Provenance(**dict(origin), files=names).model_dump(mode="json"))
+    return predicted
 
-    Weights are rounded to codes first, at the precision that they were chosen in. Only then is the rest converted to
-    the base model's dtype.
-    """
+
+def _write_weights(model: Any, base: SourceModel, folder: Path) -> None:
+    """Round the weights to codes, at the precision that they were chosen in, and store the rest in the base's dtype."""
     remove_dispatch(model, onload_tensors=True)
+    _require_finite(model)  # an integer code would hide a NaN
     ModelCompressor.from_pretrained_model(model).compress_model(model, skip_compressed=True)
     model.config.dtype = loading.DTYPES[base.dtype]
-    for parameter in model.parameters():
-        if parameter.dtype == torch.float32:
+    in_float32 = {tensor.name for tensor in model_folder.tensors(base.path) if tensor.dtype == "F32"}
+    for name, parameter in model.named_parameters():
+        exact = name in in_float32 or name.endswith("_global_scale") or _is_transform(model, name)
+        if parameter.dtype == torch.float32 and not exact:
             parameter.data = parameter.data.to(model.config.dtype)
-    model.save_pretrained(folder, save_compressed=True, max_shard_size="4GB")
-    recipe = folder / "recipe.yaml"
-    recipe.write_text(yaml.safe_dump(compat.read_saved_recipe(recipe), sort_keys=False), encoding="utf-8")
+    if base.dtype == "F16":
+        _require_finite(model)  # its range is the narrowest
+    # transformers refuses to save some generation settings that it loads. The source's own file is copied afterwards.
+    generation = GenerationConfig.from_model_config(model.config)
+    plain = GenerationConfig(**{f"{t}_token_id": getattr(generation, f"{t}_token_id") for t in ("bos", "eos")})
+    with patch_attr(model, "generation_config", plain), stored_names.as_servers_read(model, folder):
+        model.save_pretrained(folder, save_compressed=True, max_shard_size="4GB")
     for code in folder.glob("*.py"):
         code.unlink()
-    # The source's own tokenizer files, unlike rewritten ones, load in whichever transformers the server has.
-    source = base.path
+
+
+def _is_transform(model: Any, parameter_name: str) -> bool:
+    return isinstance(model.get_submodule(parameter_name.rpartition(".")[0]), TransformBase)
+
+
+def _require_finite(model: Any) -> None:
+    for name, tensor in model.named_parameters():
+        if not tensor.is_floating_point() or not tensor.numel():
+            continue
+        extremes = torch.stack(torch.aminmax(tensor.float() if tensor.itemsize == 1 else tensor))
+        if not extremes.isfinite().all():
+            raise LabError(
+                f"Quantizing left {name} with values that are not finite. Nothing was saved, and any earlier "
+                "checkpoint stays. Use other calibration text, less smoothing or another method."
+            )
+
+
+def _write_recipe(modifiers: list[Any], path: Path) -> None:
+    """Write the recipe that ran, alone and as plain YAML. Each modifier has a group, since two may be of one class."""
+    if len({type(modifier) for modifier in modifiers}) < len(modifiers):
+        modifiers = [modifier.model_copy(update={"group": f"step{n}"}) for n, modifier in enumerate(modifiers, 1)]
+    Recipe(modifiers=modifiers).yaml(file_path=str(path))
+    write_text(path, yaml.safe_dump(compat.read_saved_recipe(path), sort_keys=False))
+
+
+def _copy_companions(source: Path, folder: Path) -> None:
+    """Copy the source's own tokenizer files. Unlike rewritten ones, they load in any server's transformers."""
     for path in model_folder.companion_files(source):
         if path.name != "config.json" and not path.name.endswith((".index.json", MANIFEST)):
             (folder / path.relative_to(source)).parent.mkdir(exist_ok=True)
@@ -47,55 +103,22 @@ def save(model: Any, base: SourceModel, folder: Path) -> None:
         (folder / "chat_template.jinja").write_text(loading.load_tokenizer(source).chat_template, encoding="utf-8")
     for path in folder.glob("*.safetensors"):  # written for their owner alone, but a server runs as another user
         shutil.copymode(folder / "config.json", path)
-    older_readers.rewrite_model_config(folder, model.config)
-    older_readers.rewrite_tokenizer_config(folder)
 
 
-def plan_that_ran(described: Plan, planned: Plan, recipe: RecipeConfig) -> Plan:
-    """Return the plan, corrected by what the saved files say.
-
-    A recipe that was written by hand may depart from any default. It may not contradict a setting that the user gave,
-    nor the quantization type, on which the model's name and limits depend.
-    """
-    names = RecipeConfig.model_fields.keys() - {"kv_cache", "ignore", "recipe"}
-    changes = {
-        n: getattr(described, n) for n in names if (getattr(described, n) or None) != (getattr(planned, n) or None)
-    }
-    for name, value in changes.items():
-        if name == "quantization_type" or name in recipe.model_fields_set:
-            raise LabError(
-                f"The recipe gave {name} = {value}, but the settings say {getattr(planned, name)}. "
-                "Nothing was saved. Make the two agree, and run again from the top."
-            )
-    return planned.replace(**changes, note="") if "method" in changes else planned.replace(**changes)
-
-
-def require_predicted_size(folder: Path, base: SourceModel, plan: Plan, ignore: list[str]) -> int:
-    """Return the predicted size of the weights, and refuse a checkpoint that is more than 1% from it."""
-    weights, scheme = model_folder.loaded_tensors(base.path), SCHEMES[plan.quantization_type]
-    predicted = model_folder.predicted_bytes(weights, scheme, plan.group_size, ignore)
+def _require_predicted_size(model: Any, base: SourceModel, run: Run, folder: Path) -> int:
+    """Return the size that the source and the recipe predict, and refuse a checkpoint that is more than 1% from it."""
+    itemsize, predicted = loading.DTYPES[base.dtype].itemsize, base.bytes
+    for name, layer_format in run.formats.items():
+        rows, columns = layer_formats.shape(model.get_submodule(name))
+        predicted += layer_format.weights.stored_bytes(rows, columns, itemsize) - rows * columns * itemsize
+    was_tied = getattr(loading.load_config(base.path), "tie_word_embeddings", False)
+    if was_tied and model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+        predicted += model.get_output_embeddings().weight.nbytes
+    predicted += sum(each.nbytes for name, each in model.named_parameters() if _is_transform(model, name))
     size = sum(tensor.bytes for tensor in model_folder.tensors(folder))
     if abs(size - predicted) > 0.01 * predicted:
         raise LabError(
-            f"The weights take {size:,} bytes, not the predicted {predicted:,}. Nothing was saved. "
-            "Check that the recipe covers every block, and leaves the embeddings and lm_head alone."
+            f"The weights take {size:,} bytes, not the predicted {predicted:,}, so tensors were lost or added. "
+            "Nothing was saved. Check that nothing but the recipe has changed the model."
         )
     return predicted
-
-
-def model_card(origin: Origin) -> str:
-    plan, base = origin.plan, origin.base
-    header: JsonObject = {"library_name": "transformers", "pipeline_tag": "text-generation"}
-    header["tags"] = ["compressed-tensors"]
-    if base.revision and not base.model_id.startswith("s3://"):
-        header |= {"base_model": base.model_id, "base_model_relation": "quantized"}
-    facts = origin.model_dump(include={"base", "plan", "calibration"}) | {"written_by": origin.versions}
-    indented = "".join(f"    {line}\n" for line in yaml.safe_dump(facts, sort_keys=False).splitlines())
-    return (
-        f"---\n{yaml.safe_dump(header)}---\n\n# {plan.quantization_type} checkpoint, by {plan.method}\n\n"
-        f"Made with shrinklab and llmcompressor. The base model's licence applies.\n\n{indented}\n"
-        "## Runtimes\n\n"
-        "`AutoModelForCausalLM.from_pretrained` loads this folder when compressed-tensors is installed, and "
-        "`vllm serve` reads the same format. The configs are spelled for transformers 4 as well as 5, and for "
-        "compressed-tensors from 0.9.3, which vLLM 0.8.5 has.\n"
-    )

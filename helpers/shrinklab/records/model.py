@@ -1,5 +1,6 @@
 """Base models, recipes and quantized checkpoints."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -58,15 +59,18 @@ class Plan(Record):
     note: str = ""  # why the method is not the one that was asked for
     kv_cache: str | None = None
     ignore: list[str] = []  # the layers that the user asked to leave in 16 bits
-    recipe: str | None = None  # the label of the user's own recipe, whose formats stand in place of the type's
+    recipe: str | None = None  # names the variant if the recipe is the user's own
+    calibrated: bool = False  # text is read even if the method only rounds, as for the scales of activations
 
     @property
     def variant(self) -> str:
         """Name the kind of checkpoint. One name holds one variant of one base, by whichever method."""
-        return variant_of(self.recipe or self.quantization_type, self.kv_cache, self.ignore)
+        return self.recipe or variant_of(self.quantization_type, self.kv_cache, self.ignore)
 
     @property
     def needs_text(self) -> bool:
+        if self.calibrated or self.recipe:
+            return self.calibrated
         return self.method != "rtn" or bool(self.smoothing_strength) or self.observer == "imatrix_mse"
 
 
@@ -78,6 +82,16 @@ class NumberFormat(Record):
     symmetric: bool = True
     dynamic: bool | str = False  # scales are worked out while serving
     observer: str | None = None
+    block_structure: list[int] | None = None
+
+    def stored_bytes(self, rows: int, columns: int, scale_bytes: int) -> int:
+        """Return the size of a matrix of weights in this format. `scale_bytes` is that of the model's own floats."""
+        width = self.group_size or columns
+        height, width = self.block_structure or (rows if self.strategy == "tensor" else 1, width)
+        scales = math.ceil(rows / height) * math.ceil(columns / width)
+        if self.type == "float" and self.group_size:  # NVFP4 and the MX formats keep each scale in one byte
+            scale_bytes = 1
+        return (rows * columns + (0 if self.symmetric else scales)) * self.num_bits // 8 + scales * scale_bytes
 
 
 class LayerGroup(Record):

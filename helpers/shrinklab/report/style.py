@@ -1,4 +1,4 @@
-"""The one plot style. Colours are Okabe and Ito's, which colour-blind readers can tell apart."""
+"""The one plot style. Colours are Okabe and Ito's and Paul Tol's, which colour-blind readers can tell apart."""
 
 import base64
 import io
@@ -8,9 +8,9 @@ import matplotlib
 from cycler import cycler
 from matplotlib.figure import Figure
 
-from shrinklab.config.schemes import SCHEMES
+from shrinklab.config.schemes import CUSTOM, SCHEMES
 
-COLOURS = {"base": "#777777"} | {name: scheme.colour for name, scheme in SCHEMES.items()}
+COLOURS = {"base": "#777777", CUSTOM: "#332288"} | {name: scheme.colour for name, scheme in SCHEMES.items()}
 OTHERS = ["#CC79A7", "#56B4E9", "#E69F00", "#000000"]
 LIGHT = "#CCCCCC"
 

@@ -5,7 +5,8 @@ The options are spelled the same from vLLM 0.8 to 0.36.
 
 import math
 
-from shrinklab.config.schemes import SCHEMES, Capability, Release
+from shrinklab.config import formats
+from shrinklab.config.schemes import SCHEMES, Capability, Feature, Release, dotted
 from shrinklab.errors import LabError
 from shrinklab.records import JsonObject
 
@@ -30,6 +31,8 @@ def options(model_config: JsonObject, gpus: int, capability: Capability | None, 
     chosen = [f"--max-model-len={context_within(model_config, context)}"]
     if capability and capability < BFLOAT16_SINCE:
         chosen.append("--dtype=float16")
+    if (model_config.get("quantization_config") or {}).get("kv_cache_scheme"):
+        chosen.append("--kv-cache-dtype=fp8")  # older releases would leave the cache in 16 bits
     if (size := tensor_parallel_size(model_config, gpus)) > 1:
         chosen.append(f"--tensor-parallel-size={size}")
     return chosen
@@ -44,12 +47,15 @@ def context_within(model_config: JsonObject, tokens: int) -> int:
 def tensor_parallel_size(model_config: JsonObject, gpus: int) -> int:
     """Return the most GPUs, up to `gpus`, among which the model's heads and quantization groups divide evenly."""
     config = _text_config(model_config)
+    quantization = model_config.get("quantization_config") or {}
+    if formats.online_transforms(quantization.get("transform_config")):
+        return 1  # vLLM cannot split these
     if not (heads := config.get("num_attention_heads")):
         return max(1, gpus)
     kv_heads = config.get("num_key_value_heads") or heads
     attention = heads * config["head_dim"] if config.get("head_dim") else config.get("hidden_size", 0)
-    groups = (model_config.get("quantization_config") or {}).get("config_groups", {}).values()
-    unit = math.lcm(*((group.get("weights") or {}).get("group_size") or KERNEL_TILE for group in groups))
+    weights = [group.get("weights") or {} for group in quantization.get("config_groups", {}).values()]
+    unit = math.lcm(*(each.get("group_size") or max(each.get("block_structure") or [KERNEL_TILE]) for each in weights))
 
     def divides(size: int) -> bool:
         whole_groups = all(width % (size * unit) == 0 for width in (attention, config.get("intermediate_size") or 0))
@@ -58,29 +64,42 @@ def tensor_parallel_size(model_config: JsonObject, gpus: int) -> int:
     return max(filter(divides, range(2, gpus + 1)), default=1)
 
 
-def require_servable(quantization_type: str, capability: Capability | None, vllm_version: Release | None) -> None:
-    """Refuse a scheme that this release of vLLM cannot serve on this NVIDIA GPU. What is not known is not refused."""
+def require_servable(
+    quantization_type: str,
+    capability: Capability | None,
+    vllm_version: Release | None,
+    model_config: JsonObject | None = None,
+) -> None:
+    """Refuse a checkpoint that this release of vLLM cannot serve on this NVIDIA GPU. What is not known is not refused.
+
+    Its config.json tells of what the type does not, such as a KV cache, a transform or each format of a mixture.
+    """
     scheme = SCHEMES.get(quantization_type)
-    if not scheme or not capability or scheme.served_on(capability, vllm=vllm_version) != "no":
-        return
-    card = f"a GPU of compute capability {_dotted(capability)}"
-    if vllm_version and (release := scheme.first_release_on(capability)):
-        problem = f"vLLM {_dotted(vllm_version)} cannot serve {scheme.name} on {card}"
-        remedies = [f"vLLM {_dotted(release)} or later"]
+    for feature in [*([scheme] if scheme else []), *formats.features_of(model_config or {})]:
+        if not feature.nvidia_support(vllm_version) or (
+            capability and feature.served_on(capability, vllm=vllm_version) == "no"
+        ):
+            raise LabError(_why_not_served(feature, capability, vllm_version))
+
+
+def _why_not_served(feature: Feature, capability: Capability | None, vllm_version: Release | None) -> str:
+    card = f" on a GPU of compute capability {dotted(capability)}" if capability else ""
+    if vllm_version and (release := feature.first_release_on(capability or max(feature.nvidia))):
+        problem = f"vLLM {dotted(vllm_version)} cannot serve {feature.name}{card}"
+        remedies = [f"vLLM {dotted(release)} or later"]
     else:
-        problem, remedies = f"vLLM cannot serve {scheme.name} on {card}", []
-    support = scheme.nvidia_support(vllm_version)
-    lowest = min(support)
-    limit = next((f" to below {_dotted(since)}" for since in sorted(support) if support[since] == "no"), " or above")
-    remedies.append(f"a GPU of capability {_dotted(lowest)}{limit}")
-    if others := [name for name, row in SCHEMES.items() if row.served_on(capability, vllm=vllm_version) != "no"]:
+        problem, remedies = f"vLLM cannot serve {feature.name}{card}", []
+    if support := feature.nvidia_support(vllm_version):
+        limit = next((f" to below {dotted(since)}" for since in sorted(support) if support[since] == "no"), " or above")
+        remedies.append(f"a GPU of capability {dotted(min(support))}{limit}")
+    if feature.name not in SCHEMES:
+        remedies.append(f"a checkpoint without {feature.name}")
+    elif capability and (
+        others := [n for n, r in SCHEMES.items() if r.served_on(capability, vllm=vllm_version) != "no"]
+    ):
         remedies.append(f"quantization_type {' or '.join(others)}")
-    raise LabError(f"{problem}. Use {', or '.join(remedies)}.")
+    return f"{problem}. Use {', or '.join(remedies or ['a newer GPU and vLLM'])}."
 
 
 def _text_config(model_config: JsonObject) -> JsonObject:
     return model_config.get("text_config") or model_config
-
-
-def _dotted(pair: tuple[int, int]) -> str:
-    return f"{pair[0]}.{pair[1]}"

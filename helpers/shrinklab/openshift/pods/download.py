@@ -13,4 +13,5 @@ def run(values: str) -> None:
     source = download(settings)
     # A name that is taken, or a recipe that does not fit this model, stops the run here, while it holds no GPU.
     taken_names.name_to_write(settings, Wanted(settings.model, source.digest, settings.recipe.variant))
-    print(repr(make_plan(settings.recipe, source)))
+    if not settings.recipe.recipe:  # only llmcompressor, which this pod lacks, can read a recipe file
+        print(repr(make_plan(settings.recipe, source)))
