@@ -92,6 +92,25 @@ def test_damage_on_the_way_or_on_disk_is_caught(hub, remote):
     assert download(remote).digest == record.digest
 
 
+def test_fetching_again_keeps_the_users_edits_and_files(hub, remote):
+    folder = download(remote).path
+    (folder / "notes.txt").write_text("my notes")
+    (folder / "chat_template.jinja").write_text("my template")
+    assert (download(remote).path / "chat_template.jinja").read_bytes() == hub.files["chat_template.jinja"]
+    kept = {path.read_bytes() for path in remote.workspace.rglob("*") if path.is_file()}
+    assert {b"my notes", b"my template"} <= kept
+
+
+def test_a_download_neither_empties_nor_fills_a_linked_folder(hub, remote, tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (elsewhere / "config.json").write_text("mine")
+    workspace = Workspace(remote.workspace)
+    workspace.folder("base")
+    paths(remote.model, workspace)[0].symlink_to(elsewhere)
+    download(remote)
+    assert [path.read_text() for path in elsewhere.iterdir()] == ["mine"]
+
+
 @pytest.mark.parametrize(
     ("refusal", "message"),
     [((403, "GatedRepo"), "is gated"), ((404, "RepoNotFound"), "not a folder or a Hub model"), ((429, ""), "prefetch")],

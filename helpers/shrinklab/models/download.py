@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import shutil
 from collections import Counter
 from collections.abc import Callable, Collection
 from fnmatch import fnmatch
@@ -87,10 +86,17 @@ def on_disk(config: ModelConfig, workspace: Workspace) -> SourceModel | None:
 
 
 def _discard(folder: Path, note: Path, workspace: Workspace) -> None:
-    """Remove a copy that was once complete and is now out of date. An unfinished one stays, to be resumed."""
+    """Remove a copy that was once complete and is now out of date. An unfinished one stays, to be resumed.
+
+    The note was written last, so a file that is newer has been added or edited by the user.
+    """
     if note.exists():
-        shutil.rmtree(folder, ignore_errors=True)
+        files = [*model_folder.companion_files(folder), *folder.glob("*.safetensors")]
+        files = [path for path in files if path.lstat().st_mtime_ns <= note.stat().st_mtime_ns]
+        workspace.discard(folder, files)
         note.unlink()
+    elif folder.is_symlink():
+        workspace.discard(folder, [])
 
 
 def _signature(folder: Path) -> str:
@@ -131,6 +137,8 @@ def _from_hub(config: ModelConfig, workspace: Workspace) -> str:
     model_id, (folder, note) = config.model_id, paths(config, workspace)
     commit, files = hub.listing(model_id, config.model_revision)
     _discard(folder, note, workspace)
+    if not hub.has_begun(folder, commit):  # whatever is there is of another commit, or the user's
+        workspace.discard(folder, hub.own_files(folder))
     _select(model_id, files, folder, lambda names: hub.fetch(model_id, commit, names, folder))
     return commit
 

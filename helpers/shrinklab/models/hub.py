@@ -52,12 +52,20 @@ def describe(model_id: str, commit: str, names: Iterable[str]) -> dict[str, Any]
         return {name: job.result() for name, job in jobs.items()}
 
 
+def has_begun(folder: Path, commit: str) -> bool:
+    return (folder / f".{commit}").exists()
+
+
+def own_files(folder: Path) -> list[Path]:
+    """List the weights and partial files that an unfinished `fetch` of any commit has left in a folder."""
+    begun = list(folder.glob(f".{'[0-9a-f]' * 40}"))
+    return [path for work in begun for path in (*work.iterdir(), *folder.glob("*.safetensors"))]
+
+
 def fetch(model_id: str, commit: str, names: list[str], folder: Path) -> None:
     """Download these files into a folder. It resumes where an earlier call stopped, even inside a file."""
     work = folder / f".{commit}"
-    if not work.exists():
-        shutil.rmtree(folder, ignore_errors=True)  # whatever is there belongs to another commit
-        work.mkdir(parents=True)
+    work.mkdir(parents=True, exist_ok=True)
     wanted = {name: work / name.replace("/", "--") for name in names if not (folder / name).exists()}
     files = describe(model_id, commit, wanted)
 
