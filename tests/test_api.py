@@ -56,10 +56,10 @@ def test_each_function_works_twice_in_one_process(settings, s3, tmp_path):
         checkpoint, evaluation = shrinklab.quantize(**given), shrinklab.evaluate(**given)
         assert shrinklab.prepare_quantization(**given).finished() == checkpoint
         assert evaluation.verdict.passed and evaluation.files == checkpoint.files
-        assert shrinklab.upload(**given).url.endswith(f"/tiny-{scheme}/")
+        assert shrinklab.upload(**given).url.endswith(f"/{checkpoint.output_path}/")
         assert shrinklab.export(str(tmp_path / "m.gguf"), **given).weights == f"Q{scheme[-1]}_0"
         with shrinklab.serve(**given, port=port) as server:
-            assert server.request("/v1/models").json()["data"][0]["id"] == f"tiny-{scheme}"
+            assert server.request("/v1/models").json()["data"][0]["id"] == checkpoint.output_path
         with scripted.serving() as url:
             assert shrinklab.load_test(**given, **brief, endpoint=url).levels[0].requests
         assert shrinklab.tune(**given, max_trials=1).winner["method"] == "matched"
@@ -70,7 +70,7 @@ def test_the_examples_in_the_docs_run(settings, s3, tmp_path):
     variables = {f"SHRINKLAB_{name.upper()}": str(value) for name, value in settings.given().items()}
     code = "\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.S))
     result = kit.python(code, env=variables | {"SHRINKLAB_PORT": "0"}, cwd=tmp_path)
-    assert f"s3://{s3.bucket}/tiny-int4/" in result.stdout and "0.2" in result.stdout
+    assert f"s3://{s3.bucket}/{settings.model.base_name}-int4/" in result.stdout and "0.2" in result.stdout
 
 
 def test_records_say_what_was_measured_on_what_and_when(evaluated):

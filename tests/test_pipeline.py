@@ -58,6 +58,11 @@ def test_the_defaults_are_the_workshops_on_a_machine_with_no_gpu(compiled):
     assert set(names_in("recipe", "calibration", "evaluation", "verdict", "placement")) <= compiled.defaults.keys()
 
 
+def test_a_default_that_go_would_read_as_a_number_is_quoted(tmp_path):
+    path = definition.compile_to(tmp_path / "p.yaml", Settings.of(s3_prefix="1e3"))
+    assert "defaultValue: '1e3'" in path.read_text() and parse(path).defaults["overwrite"] is False
+
+
 def test_the_yaml_holds_only_fields_that_2_20_knows(compiled):
     assert fields(compiled.documents) <= FIELDS
 

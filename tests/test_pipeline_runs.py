@@ -11,13 +11,13 @@ import yaml
 from pipeline_yaml import STEPS
 from rigs import stand_ins
 
-from shrinklab import quantize
+from shrinklab import quantize, upload
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError
 from shrinklab.openshift import kube
 from shrinklab.openshift.pipeline import definition, local, submit
 from shrinklab.openshift.placement import Placement
-from shrinklab.openshift.pods import check
+from shrinklab.openshift.pods import check, download, environment
 from shrinklab.storage import folders
 from shrinklab.storage.workspace import Workspace
 
@@ -33,15 +33,14 @@ def first_step(cluster, s3, settings, monkeypatch):
     return lambda **changes: check.run(given | changes)
 
 
-def test_the_first_step_resolves_names(first_step):
+def test_the_first_step_resolves_names(first_step, settings):
     resolved = first_step(
         quantization_type="int4", access_mode="ReadWriteOnce", accelerator_count=1.0, hf_token_secret="hub"
     )
     assert (resolved["secret"], resolved["count"], resolved["selector"]) == ("aws-connection-my-models", "1", {})
     assert resolved["volume_selector"] == {"nvidia.com/gpu.present": "true"}
-    assert json.loads(resolved["settings"])["output_path"] == "tiny-int4-pipeline" and "hf_example" not in json.dumps(
-        resolved
-    )
+    assert json.loads(resolved["settings"])["output_path"] == f"{settings.model.base_name}-int4-pipeline"
+    assert "hf_example" not in json.dumps(resolved)
 
 
 @pytest.mark.parametrize(
@@ -59,6 +58,29 @@ def test_the_first_step_resolves_names(first_step):
 def test_the_first_step_refuses_what_would_fail_later(first_step, change, message):
     with pytest.raises(LabError, match=message):
         first_step(**change)
+
+
+def test_the_steps_with_no_gpu_refuse_a_taken_name_unless_overwrite_is_set(
+    first_step, evaluated, s3, tmp_path, monkeypatch
+):
+    upload(evaluated)
+    with pytest.raises(LabError, match="is taken"):
+        first_step(output_path="tiny-int8", model_id="owner/other")
+    (tmp_path / "connection").mkdir()
+    monkeypatch.setenv(environment.CONNECTION, str(tmp_path / "connection"))
+    monkeypatch.setenv(environment.VOLUME, str(tmp_path / "volume"))
+    other = {"output_path": "tiny-int8", "quantization_type": "fp8", "secret_name": "My - Models"}
+    with pytest.raises(LabError, match="is taken"):
+        download.run(first_step(**other)["settings"])
+    download.run(first_step(**other, overwrite=True)["settings"])
+
+
+def test_a_cache_format_and_an_ignore_list_reach_the_steps_and_the_name(first_step, settings):
+    wanted = settings.replace(kv_cache="fp8", ignore="re:.*layers.[0,1].mlp.*, lm_head")
+    reached = Settings.of(
+        **json.loads(first_step(**definition.arguments(wanted) | {"secret_name": "My - Models"})["settings"])
+    )
+    assert reached.recipe == wanted.recipe and reached.output_path == f"{wanted.output_path}-pipeline"
 
 
 @pytest.fixture
@@ -99,9 +121,12 @@ def test_auto_means_the_same_in_a_pod_as_here(first_step):
     assert (resolved.evaluation.num_fewshot, resolved.evaluation.eval_limit) == (None, 250)
 
 
-def test_submit_refuses_files_that_pods_cannot_read(settings):
+def test_submit_refuses_files_that_pods_cannot_read(settings, tmp_path):
     with pytest.raises(LabError, match="Pods cannot read"):
         submit.submit(settings)
+    (tmp_path / "mine.yaml").write_text("stage: {}")
+    with pytest.raises(LabError, match="set recipe to its s3:// address"):
+        submit.submit(settings.replace(model_id=None, recipe=tmp_path / "mine.yaml"))
 
 
 def run_locally(path, arguments, settings):
@@ -126,14 +151,19 @@ def test_in_clean_environments_the_compiled_yaml_stores_the_same_weights(compile
         command[script] = command[script].replace("python3", f"env -u PYTHONPATH {python}")
 
     run_locally(edited(compiled, tmp_path / "clean.yaml", own_python), definition.arguments(settings), settings)
-    stored = folders.require_complete(s3, "tiny-int8-pipeline").files
+    stored = folders.require_complete(s3, f"{settings.output_path}-pipeline").files
     assert stored["model.safetensors"].sha256 == quantize(settings).files["model.safetensors"]
     run = settings.workspace / "runs" / "pipeline"
     outputs = "".join(path.read_text() for path in run.rglob("*") if path.is_file())
     assert not (run / "volume").exists() and s3.secret_key not in outputs
     assert all(
         sign in outputs
-        for sign in ("verdict_passed", "quantized_mb", "shrinklab_quiz_acc", "Verdict on tiny-int8-pipeline: pass")
+        for sign in (
+            "verdict_passed",
+            "quantized_mb",
+            "shrinklab_quiz_acc",
+            f"Verdict on {settings.output_path}-pipeline: pass",
+        )
     )
 
 
@@ -149,7 +179,9 @@ def test_a_failure_in_any_step_fails_the_run_and_deletes_the_volume(compiled, se
         run_locally(edited(compiled, tmp_path / "broken.yaml", inject), definition.arguments(quick), quick)
     log = (Workspace(settings.workspace).root / "runs" / "pipeline" / "run.log").read_text()
     assert log.count("ZeroDivisionError: division") == 3 and "createpvc" in log
-    assert not (settings.workspace / "runs" / "pipeline" / "volume").exists() and not s3.objects("tiny-int8-pipeline")
+    assert not (settings.workspace / "runs" / "pipeline" / "volume").exists() and not s3.objects(
+        f"{settings.output_path}-pipeline"
+    )
 
 
 @pytest.mark.slow
@@ -157,7 +189,9 @@ def test_a_failing_verdict_fails_the_run_and_keeps_the_model(settings, s3):
     given = settings.replace(method="rtn", eval_tasks="none", max_kl=1e-9).given()
     result = kit.command("submit", "--local", *kit.flags(**given), check=False)
     assert result.returncode == 1 and "max_kl 1e-09" in result.stderr
-    assert folders.require_complete(s3, "rejected/tiny-int8-pipeline") and not s3.objects("tiny-int8-pipeline")
+    assert folders.require_complete(s3, f"rejected/{settings.output_path}-pipeline") and not s3.objects(
+        f"{settings.output_path}-pipeline"
+    )
 
 
 @pytest.mark.slow

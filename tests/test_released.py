@@ -17,12 +17,14 @@ from conftest import SMALL
 import shrinklab
 from benchmarks import scripted
 from shrinklab import cli
+from shrinklab.api.names import named, published
 from shrinklab.classroom import prefetch, roster
 from shrinklab.classroom.reset import reset
 from shrinklab.classroom.status import status
 from shrinklab.config.settings import GROUP_OF, Settings
 from shrinklab.report import page, plots
 from shrinklab.runtime import digests
+from shrinklab.runtime import kit as own
 from shrinklab.storage import folders
 from shrinklab.storage.workspace import Workspace
 
@@ -133,9 +135,39 @@ def test_the_instructors_commands_know_the_releases_files(old, tmp_path):
     late = old.settings.replace(workspace=tmp_path / "late", prefetched="s3://released/prefetched", s3_prefix="late")
     assert prefetch.catch_up(late, "06").done == "download, quantize, evaluate, upload"
     assert (
-        folders.require_complete(old.s3, "late/tiny-int8").digests
+        folders.require_complete(old.s3, f"late/{late.output_path}").digests
         == folders.require_complete(old.s3, "lab/tiny-int8").digests
     )
+
+
+@pytest.mark.slow
+def test_the_releases_models_keep_their_names_and_are_found(old, _written, tmp_path):
+    assert old.settings.output_path != "tiny-int8"
+    names = [named(old.settings.replace(quantization_type=scheme)).output_path for scheme in ("int8", "int4")]
+    assert names == ["tiny-int8", "tiny-int4"]
+    assert shrinklab.quantize(old.settings, method="rtn").output_path == "tiny-int8"
+    with pytest.raises(shrinklab.LabError, match="is taken"):
+        shrinklab.quantize(old.settings, output_path="tiny-int4")
+    with pytest.MonkeyPatch.context() as patch:  # the release's own bucket, from a new workspace
+        kit.attach(patch, _written.s3)
+        fresh = old.settings.replace(workspace=tmp_path / "new")
+        assert published(fresh).output_path == "tiny-int8"
+        assert shrinklab.prepare_quantization(fresh, method="rtn").name == "tiny-int8"
+        with pytest.raises(shrinklab.LabError, match="is taken"):
+            shrinklab.quantize(fresh, output_path="tiny-int8", quantization_type="fp8")
+
+
+@pytest.mark.slow
+def test_reset_clears_the_releases_workspace_and_leaves_the_users_files(old, tmp_path, monkeypatch):
+    monkeypatch.setattr(own, "ROOT", tmp_path)  # a reset puts the checkout's notebooks back
+    root = old.workspace.root
+    backup = shutil.copytree(root / "models" / "tiny-int8", root / "models" / "my-backup")
+    (root / "logs" / "mine.log").write_text("mine")
+    (row,) = reset(old.settings, None, really=True, files_only=True)
+    assert sorted(line.partition(": ")[0] for line in row.left) == [
+        str(path) for path in (root / "base", root / "logs" / "mine.log", backup)
+    ]
+    assert not row.problems and not list(root.glob("records/*")) and list(root.glob("models/*")) == [backup]
 
 
 def test_the_settings_in_the_releases_docs_keep_their_names_defaults_and_choices(release):

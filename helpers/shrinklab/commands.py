@@ -17,6 +17,7 @@ from shrinklab.records.check import Readiness
 from shrinklab.records.evaluation import Evaluation
 from shrinklab.records.storage import Upload
 from shrinklab.report import tables
+from shrinklab.runtime.progress import say
 
 if TYPE_CHECKING:
     from shrinklab.classroom.roster import Attendee, LabRow
@@ -67,8 +68,11 @@ def _stage(arguments: Namespace, settings: Settings, show: Show) -> None:
 
 
 def _compile(arguments: Namespace, settings: Settings, show: Show) -> None:
+    from shrinklab.api.common import on_this_machine
     from shrinklab.openshift.pipeline import definition
 
+    for name, value in on_this_machine(settings).items():
+        say(f"Pods cannot read {value}, so it is not the default of {name}. An s3:// address would reach them.")
     path = definition.compile_to(arguments.file, settings)
     code = definition.setup_of(settings).provide(path.parent)
     show({"path": path, "code": code}, [f"Wrote {path}", code])

@@ -26,7 +26,7 @@ def run(parameters: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in PROFILES["workshop"].items() if field_of(name).is_required()}
     given |= {name: value for name, value in parameters.items() if name in GROUP_OF and not is_unset(value)}
     # A run has every parameter, and one that is at its default is not the user's choice.
-    given = {name: value for name, value in given.items() if value != field_of(name).default}
+    given = {n: value for n, value in given.items() if n in PROFILES["quick"] or value != field_of(n).default}
     if given.get("output_path") == DEFAULT_OUTPUT:  # another model or type must not be stored under this name
         del given["output_path"]
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,7 +9,7 @@ from shrinklab.storage.workspace import Workspace
 
 
 def run(values: str) -> tuple[dict[str, float], str]:
-    """Return the run's metrics and its report. A failing verdict fails the next step, after its upload."""
+    """Return the run's metrics and its report. Any verdict but a pass fails the next step, after its upload."""
     settings = gpu.enter(values)
     record = evaluate(settings)
     metrics = record.closeness.model_dump(include={"kl", "top1_agreement", "base_perplexity", "perplexity"})
