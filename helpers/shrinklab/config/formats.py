@@ -68,6 +68,15 @@ def _has_float_kernel(weights: NumberFormat, inputs: NumberFormat | None) -> boo
     return weights.num_bits == 8 and scaled and weights.block_structure in (None, [128, 128])
 
 
+def reads_packing(weights: NumberFormat, inputs: NumberFormat | None, packing: str) -> bool:
+    """Tell whether the kernel for these formats reads codes that are stored in this way."""
+    if weights.type == "float":
+        return packing != "dense" and packing not in ("int-quantized", "pack-quantized")
+    if packing == "pack-quantized":
+        return not inputs or weights.num_bits < 8
+    return packing == "int-quantized" and inputs is not None and inputs.num_bits == 8 and weights.num_bits in (4, 8)
+
+
 def cache_has_kernel(cache: NumberFormat) -> bool:
     stored = cache.symmetric and not cache.dynamic and cache.strategy in ("tensor", "attn_head")
     return (cache.type, cache.num_bits) == ("float", 8) and stored

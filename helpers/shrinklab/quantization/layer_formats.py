@@ -5,6 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from compressed_tensors.compressors.format import infer_module_format
+from compressed_tensors.config import CompressionFormat
 from compressed_tensors.quantization import is_cached_attention_module
 from compressed_tensors.utils import match_named_modules, match_targets
 from torch import nn
@@ -32,6 +34,11 @@ ROTATED = {"v": "input", "u": "output", "R3": "k_cache", "R4": "input"}  # by Qu
 class LayerFormat:
     weights: NumberFormat
     inputs: NumberFormat | None
+    packing: str  # compressed-tensors' name for how the codes are stored
+
+    def stored_bytes(self, rows: int, columns: int, scale_bytes: int) -> int:
+        stored = self.weights if "pack" in self.packing else self.weights.replace(num_bits=8)
+        return stored.stored_bytes(rows, columns, scale_bytes)
 
     def __str__(self) -> str:
         def spelled(each: NumberFormat) -> str:
@@ -77,7 +84,8 @@ def assign(model: Any, modifiers: list[Any], protected: list[str]) -> dict[str, 
                     f"Correct its targets, or ignore less. The layers have names such as {list(layers)[1]}."
                 )
             else:
-                own |= dict.fromkeys(group.targets, LayerFormat(weights, inputs))
+                packing = CompressionFormat(group.format or infer_module_format(nn.Linear, group)).value
+                own |= dict.fromkeys(group.targets, LayerFormat(weights, inputs, packing))
                 for target in group.targets:
                     by_target[target].append(own[target])
         for name, module in match_named_modules(model, own, config.ignore):
@@ -86,8 +94,8 @@ def assign(model: Any, modifiers: list[Any], protected: list[str]) -> dict[str, 
         if config.kv_cache_scheme:
             _require_cache(rounding(config.kv_cache_scheme), "kv_cache_scheme")
             _require_every_attention(model, modifier)
-    if not assigned and not any(modifier.kv_cache_scheme for modifier in quantizers(modifiers)):
-        raise LabError("This recipe gives no layer a format. Give it a `scheme`, such as W4A16.")
+    if not assigned:
+        raise LabError("This recipe quantizes no weights. Give it a `scheme`, such as W4A16 or FP8_DYNAMIC.")
     for name, layer_format in assigned.items():
         _require_servable(model, name, layer_format, by_target, protected)
     _require_fused_alike(list(layers), assigned)
@@ -147,6 +155,11 @@ def _require_servable(
         raise LabError(
             f"vLLM has no kernel for {found}, which this recipe gives {name}. Start from a preset, such as W4A16, "
             "W8A8 or FP8_DYNAMIC. Integer groups hold 32, 64 or 128 weights."
+        )
+    if not formats.reads_packing(weights, found.inputs, found.packing):
+        raise LabError(
+            f"vLLM cannot read {found} stored as {found.packing}, as this recipe stores {name}. Take `format` out of "
+            "its group, or for integers of under 8 bits set it to pack-quantized."
         )
     rows, columns = shape(layer)
     height, width = weights.block_structure or (1, weights.group_size or 1)

@@ -1,5 +1,6 @@
 """Reading a recipe of the user's own into llmcompressor's modifiers, with no code run from it."""
 
+import importlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import yaml
 from compressed_tensors.registry import standardize_lookup_name
 from compressed_tensors.transform import TransformFactory
-from llmcompressor.modifiers import Modifier, ModifierFactory
+from llmcompressor.modifiers import Modifier
 from llmcompressor.modifiers.quantization import QuantizationMixin
 from llmcompressor.observers import Observer
 from llmcompressor.recipe import Recipe
@@ -22,18 +23,19 @@ from shrinklab.quantization.matched.modifier import MatchedModifier
 from shrinklab.records import JsonObject
 
 SHAPE = "A recipe is nested as `quant_stage:`, `quant_modifiers:`, then a modifier such as `QuantizationModifier:`."
-MODIFIERS = (
-    "QuantizationModifier",
-    "GPTQModifier",
-    "AutoRoundModifier",
-    MatchedModifier.__name__,
-    "AWQModifier",
-    "SmoothQuantModifier",
-    "LogarithmicEqualizationModifier",
-    "QuIPModifier",
-    "SpinQuantModifier",
-    "QADModifier",
-)
+# Each modifier's module. llmcompressor's own table imports them all, and AutoRound's import patches transformers.
+MODIFIERS = {
+    "QuantizationModifier": "llmcompressor.modifiers.quantization",
+    "GPTQModifier": "llmcompressor.modifiers.gptq",
+    "AutoRoundModifier": "llmcompressor.modifiers.autoround",
+    "QADModifier": "llmcompressor.modifiers.qad",
+    "AWQModifier": "llmcompressor.modifiers.transform",
+    "SmoothQuantModifier": "llmcompressor.modifiers.transform",
+    "QuIPModifier": "llmcompressor.modifiers.transform",
+    "SpinQuantModifier": "llmcompressor.modifiers.transform",
+    "LogarithmicEqualizationModifier": "llmcompressor.modifiers.logarithmic_equalization",
+    "MatchedModifier": MatchedModifier.__module__,
+}
 
 
 def read(config: RecipeConfig, copy: Path | None = None, ignore: list[str] | None = None) -> list[Any]:
@@ -136,8 +138,7 @@ def _build(name: str, arguments: JsonObject) -> Modifier:
         closest = {each.lower(): each for each in MODIFIERS}[nearest(name, map(str.lower, MODIFIERS))]
         raise LabError(f"There is no modifier {name}. Did you mean {closest}?")
     try:
-        Recipe.from_dict({})  # loads the library's table of modifiers
-        return ModifierFactory.create(name, allow_registered=True, allow_experimental=False, **arguments)
+        return getattr(importlib.import_module(MODIFIERS[name]), name)(**arguments)
     except (ValueError, TypeError, KeyError, AttributeError, NotImplementedError) as error:
         raise LabError(f"{name}: {_explain(error)}") from None
 

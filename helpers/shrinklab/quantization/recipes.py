@@ -56,7 +56,9 @@ def as_modifiers(recipe: Any) -> list[Any]:
 
 
 def pipeline_for(modifiers: list[Any]) -> str:
-    return "matched" if any(isinstance(modifier, MatchedModifier) for modifier in modifiers) else "independent"
+    """Name llmcompressor's pipeline for these modifiers. Most calibrate each on its own, one after another."""
+    needed = {"MatchedModifier": "matched", "QADModifier": "sequential"}
+    return next((needed[name] for each in modifiers if (name := type(each).__name__) in needed), "independent")
 
 
 def spelled_out(modifiers: list[Any]) -> list[Any]:

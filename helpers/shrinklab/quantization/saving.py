@@ -1,5 +1,6 @@
 """Writing a quantized model as a compressed-tensors folder, and checking it against what ran."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from compressed_tensors.utils import patch_attr
 from llmcompressor.recipe import Recipe
 from transformers import GenerationConfig
 
-from shrinklab import compat
 from shrinklab.errors import LabError
 from shrinklab.models import loading, model_folder, stored_names
 from shrinklab.quantization import contents, extra_tensors, layer_formats, older_readers
@@ -86,11 +86,11 @@ def _require_finite(model: Any) -> None:
 
 
 def _write_recipe(modifiers: list[Any], path: Path) -> None:
-    """Write the recipe that ran, alone and as plain YAML. Each modifier has a group, since two may be of one class."""
+    """Write the recipe that ran, alone and as plain YAML. Two modifiers of one class need groups of their own."""
     if len({type(modifier) for modifier in modifiers}) < len(modifiers):
         modifiers = [modifier.model_copy(update={"group": f"step{n}"}) for n, modifier in enumerate(modifiers, 1)]
-    Recipe(modifiers=modifiers).yaml(file_path=str(path))
-    write_text(path, yaml.safe_dump(compat.read_saved_recipe(path), sort_keys=False))
+    plain = json.loads(json.dumps(Recipe(modifiers=modifiers).to_dict(), default=str))  # with no enums or tuples
+    write_text(path, yaml.safe_dump(plain, sort_keys=False))
 
 
 def _copy_companions(source: Path, folder: Path) -> None:
@@ -110,7 +110,7 @@ def _require_predicted_size(model: Any, base: SourceModel, run: Run, folder: Pat
     itemsize, predicted = loading.DTYPES[base.dtype].itemsize, base.bytes
     for name, layer_format in run.formats.items():
         rows, columns = layer_formats.shape(model.get_submodule(name))
-        predicted += layer_format.weights.stored_bytes(rows, columns, itemsize) - rows * columns * itemsize
+        predicted += layer_format.stored_bytes(rows, columns, itemsize) - rows * columns * itemsize
     was_tied = getattr(loading.load_config(base.path), "tie_word_embeddings", False)
     if was_tied and model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
         predicted += model.get_output_embeddings().weight.nbytes
