@@ -18,16 +18,21 @@ from kubeflow_katib_api.models import V1beta1Experiment
 from shrinklab import download, quantize, tune
 from shrinklab.api.tune import experiment_for, search_for
 from shrinklab.config import sources
+from shrinklab.config.schemes import SCHEMES
 from shrinklab.errors import LabError
 from shrinklab.openshift import katib
 from shrinklab.openshift.pipeline import definition
+from shrinklab.quantization.plan import make_plan
 from shrinklab.records.tuning import Trial, completed, pareto_front
 from shrinklab.report import plots_results
 from shrinklab.runtime.kit import MATERIALS
+from shrinklab.workflows import tune as workflow
 from shrinklab.workflows import with_optuna
-from shrinklab.workflows.search import Range, Search
+from shrinklab.workflows.search import Range, Search, default_point
+from shrinklab.workflows.trial import Measurement
 
 KATIB_PATTERNS = (r"([\w|-]+)\s*=\s*([+-]?\d*(\.\d+)?([Ee][+-]?\d+)?)", r"([\w|-]+)\s*=\s*((-?\d+)(\.\d+)?)")
+METRICS = {"kl": 1.0, "mb": 1.0, "seconds": 1.0}
 POINT = {
     "method": "gptq",
     "dampening_frac": "0.0123",
@@ -82,7 +87,7 @@ def test_hopeless_trials_are_pruned_and_failures_shown(tmp_path):
 def test_the_winner_is_a_settings_file_for_notebook_03_and_the_pipeline(int4):
     record = tune(int4)
     assert len(completed(record.trials)) == 3 and record.trials[0].parameters["method"] == "matched"
-    winner = sources.load({"workspace": int4.workspace}, int4.workspace / "records" / "tiny-int4" / "winner.yaml")
+    winner = sources.load({"workspace": int4.workspace}, record.settings_file)
     assert quantize(winner).plan.method == record.winner["method"] == definition.arguments(winner)["method"]
     assert all(draw(record).as_png() for draw in (plots_results.parallel_coordinates, plots_results.trade_offs))
     assert tune(int4.replace(max_trials=1)).trials == record.trials
@@ -91,6 +96,61 @@ def test_the_winner_is_a_settings_file_for_notebook_03_and_the_pipeline(int4):
 @pytest.mark.slow
 def test_a_winner_that_is_the_default_is_called_no_better(int4):
     assert tune(int4.replace(max_trials=1)).finding.startswith("No better than the default")
+
+
+def finding(winner, default):
+    return workflow._finding(*(Measurement(sum(rows) / len(rows), 0, 0, rows) for rows in (winner, default)))
+
+
+def test_a_winner_far_ahead_on_few_rows_is_not_called_no_better():
+    assert re.match(r"Ahead of the default.* 2 of its rows.*About 6 held-out rows", finding([0.1, 0.17], [0.24, 0.3]))
+    assert finding([0.1, 0.17, 0.2], [0.24, 0.3, 0.41]).startswith("Better than the default")
+    assert finding([0.1], [0.2]).startswith("Ahead of the default")
+    assert finding([0.3, 0.3], [0.2, 0.3]).startswith("No better than the default")
+
+
+def test_a_search_that_could_confirm_nothing_is_refused_at_the_start(int4, tmp_path):
+    (file := tmp_path / "one.jsonl").write_text(json.dumps({"text": " ".join(map(str, range(200)))}))
+    with pytest.raises(LabError, match="at least 2 held-out rows"):
+        tune(int4, heldout_data=file, search_runner="optuna")
+
+
+def test_a_setting_that_the_method_ignores_is_not_searched(settings, tmp_path):
+    search = search_for(settings.replace(max_trials=16, search_algorithm="random"))
+    trials = with_optuna.run(search, tmp_path / "s.db", {"method": "matched"}, *[lambda _: METRICS] * 2, len)
+    points = [trial.parameters for trial in trials]
+    assert {point["method"] for point in points} == {"matched", "gptq", "awq", "rtn"}
+    assert len({str(point) for point in points}) == len(points) == 16 and "group_size" not in search.space
+    for point in points:
+        assert ("observer" in point) == (point["method"] != "matched")
+        assert ("dampening_frac" in point) == (point["method"] in ("matched", "gptq"))
+        assert ("smoothing_strength" in point) == (point["method"] != "awq")
+    plain = {"method": "rtn", "observer": "mse", "smoothing_strength": "auto"}
+    assert search.effective(plain | {"dampening_frac": 0.1, "num_calibration_samples": "8"}) == plain
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_every_type_has_a_search_that_starts_from_its_default(settings, tiny, name):
+    settings = settings.replace(
+        model_id=tiny(hidden_size=128, intermediate_size=256, head_dim=64), quantization_type=name
+    )
+    search, source = search_for(settings), download(settings)
+    plan = make_plan(settings.recipe, source)
+    assert make_plan(settings.recipe.replace(**default_point(search, plan, 32)), source) == plan.replace(note="")
+
+
+@pytest.mark.slow
+def test_the_winner_keeps_the_cache_and_the_ignored_layers(int4):
+    record = tune(int4, max_trials=2, kv_cache="fp8", ignore="model.layers.1.mlp.down_proj")
+    assert len(completed(record.trials)) == 2 and "matched" not in {t.parameters["method"] for t in record.trials}
+    winner = sources.load({"workspace": int4.workspace}, record.settings_file).recipe
+    assert (winner.kv_cache, winner.ignore) == ("fp8", "model.layers.1.mlp.down_proj")
+
+
+def test_a_recipe_file_is_not_searched(settings, tmp_path):
+    (file := tmp_path / "recipe.yaml").write_text("stage: {}")
+    with pytest.raises(LabError, match="Leave recipe unset"):
+        search_for(settings.replace(recipe=file))
 
 
 def test_the_pareto_front():

@@ -26,7 +26,7 @@ def check(settings: Settings | None = None, /, **keywords: Any) -> Readiness:
 
     def data() -> str:
         model = download.on_disk(settings.model, workspace)
-        return preflight.check_data(reader, settings.calibration, settings.evaluation, settings.recipe.method, model)
+        return preflight.check_data(reader, settings.calibration, settings.evaluation, settings.recipe, model)
 
     def memory() -> str:
         work = check_memory.Workload(settings.recipe, settings.calibration, settings.evaluation)

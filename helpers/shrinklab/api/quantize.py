@@ -46,7 +46,7 @@ def prepare_quantization(settings: Settings | None = None, /, **keywords: Any) -
     require_replaceable(workspace.model(name))
     reader, address = DataReader(settings.data, workspace), settings.recipe.recipe
     with workspace.quiet():
-        file = Path(reader._local(address)).expanduser() if address else None  # noqa: SLF001
+        file = Path(reader.local(address)).expanduser() if address else None
         plan = make_plan(settings.recipe, source, file)
     if plan.needs_text:
         with workspace.step("Reading the calibration text"):

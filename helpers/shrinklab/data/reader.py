@@ -29,10 +29,10 @@ class DataReader:
         cache = PrefetchCache(self._config.prefetched, self._workspace)
         if not self._config.data_dir and (manifest := cache.manifest("data")):
             return self._copy_once(manifest.digests, lambda copy: cache.get("data", manifest, copy))
-        return self._local(self._config.data_dir)
+        return self.local(self._config.data_dir)
 
     def rows(self, source: str, split: str, enough: int = texts.MAX_ROWS) -> list[texts.Row]:
-        source = self._local(source)
+        source = self.local(source)
         if texts.on_disk(source, self.data_dir):
             return texts.read_rows(source, split, self.data_dir, enough)
         copy = self._workspace.folder("cache") / f"{fingerprint(source, split)}.jsonl"
@@ -85,7 +85,7 @@ class DataReader:
             return texts.read_rows(str(BUNDLED / bundled_file), split, enough=enough)
         return self.rows(source, split, enough)
 
-    def _local(self, location: str) -> str:
+    def local(self, location: str) -> str:
         """Return the path of a copy of an s3:// file or folder, and any other location as it is."""
         if not location.startswith("s3://"):
             return location

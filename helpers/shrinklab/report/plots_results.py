@@ -9,6 +9,8 @@ from shrinklab.records.loadtest import LoadTest
 from shrinklab.records.tuning import Trial, Tuning, completed, pareto_front
 from shrinklab.report.style import COLOURS, LIGHT, OTHERS, Chart, bars, chart
 
+UNUSED = -0.2  # where a setting with no effect is drawn, on an axis from 0 to 1
+
 
 def speeds(title: str, values: Mapping[str, float], unit: str) -> Chart:
     """Draw a bar for each value. The keys are `base` or a quantization type."""
@@ -42,7 +44,13 @@ def load_test(record: LoadTest) -> Chart:
 
 
 def _positions(values: list[Any]) -> tuple[list[float], dict[float, str]]:
-    """Place the values on an axis from 0 to 1, and return its labels too. Numbers are spaced by their logarithm."""
+    """Place the values on an axis from 0 to 1, and return its labels too. Numbers are spaced by their logarithm.
+
+    None, for a setting that a trial's method does not use, has a place below the axis.
+    """
+    if None in values:
+        used, labels = _positions([value for value in values if value is not None])
+        return [UNUSED if value is None else used.pop(0) for value in values], labels | {UNUSED: "unused"}
     if all(isinstance(value, float) and value > 0 for value in values) and min(values) < max(values):
         low, high = min(values), max(values)
         return [math.log(value / low) / math.log(high / low) for value in values], {0: f"{low:.3g}", 1: f"{high:.3g}"}
@@ -58,9 +66,9 @@ def parallel_coordinates(record: Tuning) -> Chart:
     trials, colour = record.trials, COLOURS[record.quantization_type]
     done = completed(trials)
     best = min(done, key=lambda trial: trial.metrics["kl"])
-    names = list(best.parameters)
-    drawn = [trial for trial in trials if trial.parameters.keys() == set(names)]
-    axes = [_positions([trial.parameters[name] for trial in drawn]) for name in names]
+    drawn = [trial for trial in trials if trial.parameters]
+    names = list(dict.fromkeys(name for trial in (best, *drawn) for name in trial.parameters))
+    axes = [_positions([trial.parameters.get(name) for trial in drawn]) for name in names]
     results, result_labels = _positions([trial.metrics["kl"] for trial in done])
     figure, (panel,) = chart("Each line is a trial. Bold: the best. Dotted: pruned. Dashed: failed", height=3.6)
     figure.set_figwidth(10)
@@ -75,7 +83,7 @@ def parallel_coordinates(record: Tuning) -> Chart:
         for y, text in labels.items():
             panel.text(x, y, text, ha="center", va="center", bbox={"facecolor": "white", "edgecolor": LIGHT, "pad": 2})
     panel.set_xticks(range(len(names) + 1), [*names, "kl"])
-    panel.set(yticks=[], ylim=(-0.08, 1.08))
+    panel.set(yticks=[], ylim=(UNUSED - 0.08, 1.08))
     panel.spines[:].set_visible(False)
     return figure
 

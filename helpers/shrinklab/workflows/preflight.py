@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shrinklab.config.job import BUNDLED_TASK, BUNDLED_TEXT, CalibrationConfig, EvaluationConfig, ModelConfig
+from shrinklab.config.recipe import RecipeConfig
+from shrinklab.config.schemes import SCHEMES
 from shrinklab.data import overlap, texts
 from shrinklab.data.reader import DataReader
 from shrinklab.errors import LabError
@@ -69,12 +71,13 @@ def check_data(
     reader: DataReader,
     calibration: CalibrationConfig,
     evaluation: EvaluationConfig,
-    method: str,
+    recipe: RecipeConfig,
     model: SourceModel | None = None,
 ) -> str:
     """Read the texts and the tasks, and refuse what is not held out, or too long for `model` if that is on disk."""
     source, heldout, text = calibration.calibration_data, reader.heldout(evaluation), None
-    if method != "rtn":
+    calibrated = recipe.recipe or recipe.kv_cache or SCHEMES[recipe.quantization_type].calibrated
+    if recipe.method != "rtn" or calibrated or recipe.smoothing_strength or recipe.observer == "imatrix_mse":
         # A data set that has to be fetched does not hold the bundled text, so its first rows will do.
         in_full = heldout.source != BUNDLED_TEXT or source == BUNDLED_TEXT or texts.on_disk(source, reader.data_dir)
         text = reader.calibration(calibration, texts.MAX_ROWS if in_full else 8)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from shrinklab.config.recipe import RecipeConfig
 from shrinklab.data.tokens import CalibrationText, HeldoutText
+from shrinklab.errors import LabError
 from shrinklab.evaluation.cached_model import CachedModel
 from shrinklab.models import loading, shortening
 from shrinklab.models.download import describe_folder
@@ -42,6 +43,11 @@ class TrialRunner:
         self._scratch = Workspace(workspace.root / "cache" / "trials")
         self._tokenizer = loading.load_tokenizer(source.path)
         rows = heldout.tokenize(self._tokenizer, loading.load_config(source.path))
+        if len(rows) < 2:
+            raise LabError(
+                "A search needs at least 2 held-out rows, one to choose by and one to confirm, and "
+                f"{heldout.source} has one. Give more heldout_data."
+            )
         self.search_rows, self.unseen_rows = rows[0::2], rows[1::2]
 
     def on_first_blocks(self, blocks: int) -> "TrialRunner":
@@ -66,6 +72,6 @@ class TrialRunner:
 
     def keep_only(self, *kept: Point) -> None:
         """Delete the checkpoints of all other trials."""
-        for folder in self._scratch.folder("models").iterdir():
-            if folder.name not in map(self._name, kept):
+        for folder in self._scratch.folder("models").glob("trial-*"):
+            if folder.name not in map(self._name, kept) and not folder.is_symlink():
                 shutil.rmtree(folder)

@@ -32,7 +32,7 @@ def run(
 ) -> list[Trial]:
     """Try points, starting from `first`, and return every trial of the study. The caller holds a lock on `file`.
 
-    Pruned and interrupted trials do not count towards `max_trials`.
+    Pruned, repeated and interrupted trials do not count towards `max_trials`.
     """
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     storage = f"sqlite:///{file}"
@@ -50,7 +50,12 @@ def run(
             "random": optuna.samplers.RandomSampler(own_seed),
         }
         study.sampler = samplers[search.algorithm]
-        trial = study.ask({name: _distribution(options) for name, options in search.space.items()})
+        trial = _ask(study, search)
+        if any(
+            each.params == trial.params for each in study.get_trials(states=[TrialState.COMPLETE, TrialState.PRUNED])
+        ):
+            study.tell(trial, state=TrialState.PRUNED)  # a repeat, which has no preview and is not listed
+            continue
         try:
             trial.report(previewed := preview(trial.params)[search.objective], step=0)
             earlier = [each.intermediate_values[0] for each in study.get_trials(states=[TrialState.COMPLETE])]
@@ -77,10 +82,17 @@ def _wants_more(study: optuna.Study, search: Search) -> bool:
     )
 
 
-def _distribution(options: list[str] | Range) -> optuna.distributions.BaseDistribution:
-    if isinstance(options, Range):
-        return optuna.distributions.FloatDistribution(options.low, options.high, log=options.log)
-    return optuna.distributions.CategoricalDistribution(options)
+def _ask(study: optuna.Study, search: Search) -> optuna.Trial:
+    """Start a trial, with a value for each setting that has an effect beside those drawn before it."""
+    trial = study.ask()
+    for name, options in search.space.items():
+        if not search.matters(name, trial.params):
+            continue
+        if isinstance(options, Range):
+            trial.suggest_float(name, options.low, options.high, log=options.log)
+        else:
+            trial.suggest_categorical(name, options)
+    return trial
 
 
 def _records(study: optuna.Study) -> list[Trial]:
@@ -93,4 +105,5 @@ def _records(study: optuna.Study) -> list[Trial]:
             error=trial.user_attrs.get("error", "interrupted") if trial.state == TrialState.FAIL else None,
         )
         for trial in study.get_trials(states=list(STATES))
+        if trial.state != TrialState.PRUNED or trial.intermediate_values
     ]

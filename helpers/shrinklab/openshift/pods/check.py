@@ -44,7 +44,7 @@ def run(parameters: dict[str, Any]) -> dict[str, Any]:
         print(preflight.check_s3(settings.storage.s3_prefix, workspace))
         taken_names.require_not_taken(settings)
         print(preflight.model_size(settings.model, workspace, cache).where)
-        print(preflight.check_data(reader, settings.calibration, settings.evaluation, settings.recipe.method))
+        print(preflight.check_data(reader, settings.calibration, settings.evaluation, settings.recipe))
     given = {name: value for name, value in settings.given().items() if name != "workspace"}
     return {"settings": json.dumps(given), **resolve(settings), "secret": secret}
 
