@@ -28,7 +28,7 @@ def generate(model: Any, rows: list[Tensor], device: torch.device, effort: str) 
     if effort == "high":
         snippets = torch.cat(rows).unfold(0, min(SNIPPET, length), 1)
         kinds.append(snippets[torch.randint(len(snippets), (count,), generator=generator)])
-    kinds.append(torch.randint(model.config.vocab_size // 8, (count, 1), generator=generator))
+    kinds.append(torch.randint(model.config.get_text_config().vocab_size // 8, (count, 1), generator=generator))
     progress.current().expect(len(kinds) * count * length, "tokens generated")
     generated: list[Tensor] = []
     for openings in kinds:
