@@ -24,7 +24,7 @@ def raw(record, index=0):
 
 
 def choose(settings, tokenizer):
-    return prompts.choose(kit.reader(settings).prompts(settings.load.prompts_data), settings.load, tokenizer)
+    return prompts.choose(kit.reader(settings).prompts(settings.load.prompts_data), settings.load, tokenizer).texts
 
 
 def test_the_formulas(settings):
@@ -48,14 +48,14 @@ def test_the_formulas(settings):
         "errors": 1,
         "ttft_p50_ms": 200,
         "tpot_p50_ms": 20,
-        "latency_p99_ms": 1000,
+        "latency_max_ms": 1000,
         "output_tokens_per_s": 41,
     }
     expected |= {
         "goodput_per_s": 0.9,
         "requests_per_s": 1,
         "cost_per_million_tokens": 1000 / 41,
-        "generator_lag_p95_ms": 1,
+        "generator_lag_max_ms": 1,
     }
     assert {name: getattr(level, name) for name in expected} == pytest.approx(expected)
 
@@ -100,7 +100,7 @@ def test_each_api_is_timed_to_the_end_of_its_stream(brief, s3, monkeypatch, api)
 def test_a_bad_stream_inside_http_200_is_a_failure(brief, fault, message):
     with scripted.serving(fault) as url:
         (level,) = load_test(brief.replace(endpoint=url, users="1")).levels
-    assert 0 < level.errors < level.requests and message in level.first_error and level.latency_p50_ms >= 300
+    assert 0 < level.errors < level.requests and message in level.first_error and level.latency_max_ms >= 300
 
 
 @pytest.mark.slow

@@ -12,10 +12,12 @@ POST a plan to the master's /run, and the answer is one record for each request:
 import itertools
 import json
 import math
+import re
 import secrets
 import time
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 import flask
 import gevent
@@ -29,6 +31,8 @@ Record = dict[str, Any]
 HEAD_START_S = 0.3
 TIMEOUT_S = 120
 MAX_OPEN_REQUESTS = 2000
+MODELS_OWN_ENDINGS = ("stop", "eos_token", "stop_sequence")
+LOOPBACK = re.compile(r"(.+\.)?localhost|127(\.\d+){3}|0\.0\.0\.0|::1")
 
 
 def body(plan: Record, prompt: str) -> tuple[str, Record]:
@@ -49,9 +53,10 @@ def body(plan: Record, prompt: str) -> tuple[str, Record]:
     }
 
 
-def read_stream(api: str, lines: Iterator[bytes]) -> tuple[float, int]:
+def read_stream(plan: Record, lines: Iterator[bytes]) -> tuple[float, int]:
     """When the first token came, and how many there were. HTTP 200 is sent before any of that is known."""
-    first, pieces, counted, finished = None, 0, None, api == "triton"  # Triton's stream has no closing event
+    first, pieces, counted = None, 0, None
+    ending = "length" if plan["api"] == "triton" else None  # Triton's stream has no closing event
     for line in lines:
         if line.startswith(b"error:"):
             raise ValueError(line.decode(errors="replace"))
@@ -60,14 +65,25 @@ def read_stream(api: str, lines: Iterator[bytes]) -> tuple[float, int]:
         event = json.loads(line[5:])
         if event.get("error") or event.get("object") == "error":
             raise ValueError(f"in the stream: {event.get('error') or event.get('message')}")
-        choice = (event.get("choices") or [{}])[0]
+        choice, details = (event.get("choices") or [{}])[0], event.get("details") or {}
         if choice.get("text") or "token" in event or "text_output" in event:
             first, pieces = first or time.monotonic(), pieces + 1
-        finished = finished or bool(choice.get("finish_reason") or event.get("details"))
-        counted = (event.get("usage") or {}).get("completion_tokens") or counted
-    if first is None or not finished:
+        elif "text" in choice and not choice.get("finish_reason"):  # a token that is only part of a character
+            pieces += 1
+        ending = choice.get("finish_reason") or (details and details.get("finish_reason", "length")) or ending
+        counted = (event.get("usage") or {}).get("completion_tokens") or details.get("generated_tokens") or counted
+    tokens = counted or pieces
+    if first is None or not ending:
         raise ValueError("the stream was cut short")
-    return first, counted or pieces
+    if ending not in MODELS_OWN_ENDINGS and (ending != "length" or tokens < plan["output_tokens"]):
+        raise ValueError(f"the answer was cut short at {tokens} of {plan['output_tokens']} tokens ({ending})")
+    return first, tokens
+
+
+def hidden(text: str, secret: str) -> str:
+    """Blank each word that holds a piece of the secret, which a server may echo shortened or escaped."""
+    pieces = {secret[start : start + 6] for start in range(max(1, len(secret) - 5))} - {""}
+    return re.sub(r"\S+", lambda word: "..." if any(piece in word[0] for piece in pieces) else word[0], text[:2000])
 
 
 class Share:
@@ -88,20 +104,26 @@ class Share:
         # The number keeps a server's prefix cache from answering a repeated prompt for free.
         path, content = body(plan, f"{number}.{self.run} {plan['prompts'][number % len(plan['prompts'])]}")
         record: Record = {"number": number, "start_s": start, "lag_s": max(start - due, self.loop_lag), "error": None}
-        headers = {"Authorization": f"Bearer {plan['token']}"} if plan.get("token") else {}
+        token = plan.get("token", "").strip()
+        options: Record = {"headers": {"Authorization": f"Bearer {token}"} if token else {}}
+        if LOOPBACK.fullmatch(urlsplit(plan["url"]).hostname or ""):  # a proxy would reach its own machine
+            options["proxies"] = dict.fromkeys(("http", "https", "all"), "")
         try:
             with (
                 gevent.Timeout(TIMEOUT_S, TimeoutError(f"no whole answer in {TIMEOUT_S} s")),
                 requests.post(
-                    plan["url"] + path, json=content, headers=headers, verify=plan.get("ca_bundle", True), stream=True
+                    plan["url"] + path, json=content, verify=plan.get("ca_bundle", True), stream=True, **options
                 ) as reply,
             ):
                 if not reply.ok:
-                    raise ValueError(f"HTTP {reply.status_code} {reply.text}")
-                first, tokens = read_stream(plan["api"], reply.iter_lines(None if reply.raw.chunked else 1))
+                    refused_token = token and reply.status_code in (401, 403)
+                    raise ValueError(
+                        f"HTTP {reply.status_code} {'(the token is refused)' if refused_token else reply.text}"
+                    )
+                first, tokens = read_stream(plan, reply.iter_lines(None if reply.raw.chunked else 1))
             record |= {"first_token_s": first - self.zero, "output_tokens": tokens}
         except Exception as error:
-            text = str(error).replace(plan["token"], "...") if plan.get("token") else str(error)
+            text = hidden(str(error), token)
             record |= {"first_token_s": None, "output_tokens": 0, "error": text[:200] or type(error).__name__}
         return record | {"end_s": self.now()}
 
@@ -125,7 +147,7 @@ class Asker(User):
         events.request.fire(
             request_type="POST",
             name="answer",
-            response_time=milliseconds,
+            response_time=None if record["error"] else milliseconds,
             response_length=record["output_tokens"],
             exception=record["error"],
         )
@@ -183,6 +205,8 @@ def connect(environment: Any, **_: Any) -> None:
             "locust_requests_total": total.num_requests,
             "locust_failures_total": total.num_failures,
             "locust_output_tokens_total": total.total_content_length,
-            "locust_latency_p95_ms": total.get_current_response_time_percentile(0.95) or 0,
         }
+        recent = 10 * (total.current_rps - total.current_fail_per_sec)  # Locust's percentile is of the last 10 s
+        if min(recent, total.num_requests - total.num_failures) >= 20:
+            values["locust_latency_p95_ms"] = total.get_current_response_time_percentile(0.95) or 0
         return flask.Response("".join(f"{name} {value}\n" for name, value in values.items()), mimetype="text/plain")

@@ -93,5 +93,5 @@ def _endpoint(config: EndpointConfig) -> Server:
     server = Server(url, config.endpoint_model, engine, api, token, kube.ca_bundle_for(url))
     if api == "triton" and not server.model:
         raise LabError("Triton's route holds the model's name. Set endpoint_model.")
-    server.model = server.model or (server.request("/v1/models").json()["data"][0]["id"] if api == "openai" else url)
+    server.model = server.model or (next(iter(server.models())) if api == "openai" else url)
     return server

@@ -19,7 +19,7 @@ class ServingConfig(Config):
 
 
 class EndpointConfig(Config):
-    endpoint: str = setting("The URL of a server to load-test. Auto: the kit's own.", "", pattern="^https?://[^@]+$")
+    endpoint: str = setting("The URL of a server to load-test. Auto: the kit's own.", "", pattern="^https?://[^@?#]+$")
     endpoint_api: Literal["openai", "tgi", "triton"] = setting("The API that the server speaks.", "openai")
     endpoint_model: str = setting("The server's name for the model. Auto: the first that it lists.", "")
 

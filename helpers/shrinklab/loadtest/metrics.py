@@ -10,13 +10,14 @@ from shrinklab.records.loadtest import LoadFigures, LoadLevel, Request
 
 ANSWERS = 4  # the shortest window for arrivals, in lengths of an answer
 FORMULAS = {
-    "window": "load_seconds after the warm-up, more on a slow server; percentiles are of good requests begun in it",
+    "window": "load_seconds after the warm-up, more on a slow server; times are of whole answers begun in it",
+    "percentiles": "given only where an answer lies beyond them: p50 from 2 whole answers, p95 from 20, p99 from 100",
     "ttft": "time to first token = first_token - start",
     "tpot": "time per output token = (end - first_token) / (output_tokens - 1)",
     "latency": "end - start",
-    "output_tokens_per_s": "tokens that arrived in the window / its length",
+    "output_tokens_per_s": "tokens of whole answers that arrived in the window / its length",
     "goodput_per_s": "requests within max_ttft_ms and max_tpot_ms, by their share of time in the window / its length",
-    "errors": "an HTTP error, an error inside the stream, a cut stream or a time-out",
+    "errors": "an HTTP error, an error inside the stream, a cut stream or answer, or a time-out",
     "cost_per_million_tokens": "cost_per_hour / 3600 / output_tokens_per_s * 1,000,000",
     "generator_lag": "how late Locust sent a request. If it is not small beside ttft, add locust_workers",
 }
@@ -59,7 +60,8 @@ def _tokens_within(window: Window, answered: Request) -> float:
 
 
 def _percentile(values: list[float], rank: int) -> float | None:
-    return float(np.percentile(values, rank)) if values else None
+    """Return a percentile, or None if there are too few values for one of them to lie beyond it."""
+    return float(np.percentile(values, rank)) if len(values) * (100 - rank) >= 100 else None
 
 
 def window_for_users(requests: list[Request], usual: Window) -> Window:
@@ -72,14 +74,15 @@ def window_for_users(requests: list[Request], usual: Window) -> Window:
 
 def window_for_arrivals(levels: list[LoadLevel], usual: Window) -> Window:
     """Warm up for one answer's time and measure for several, since a server that is still filling looks saturated."""
-    answer = min((level.latency_p50_ms / 1000 for level in levels if level.latency_p50_ms), default=0)
+    answer = min(filter(None, (level.latency_p50_ms or level.latency_max_ms for level in levels)), default=0) / 1000
     return usual if ANSWERS * answer <= usual.seconds else Window(max(usual.start, answer), ANSWERS * answer)
 
 
 def summarise(requests: list[Request], window: Window, config: LoadConfig) -> LoadFigures:
     """Derive one level's figures from its requests, by FORMULAS."""
     answered = [request for request in requests if not request.error]
-    measured = [request for request in requests if window.start <= request.start_s < window.end]
+    # A failure counts even if it began in the warm-up: a server that hangs then may be sent nothing else.
+    measured = [r for r in requests if window.start <= (r.end_s if r.error else r.start_s) and r.start_s < window.end]
     timings = [_milliseconds(request) for request in measured if not request.error]
     tokens_per_s = sum(_tokens_within(window, request) for request in answered) / window.seconds
     good = [
@@ -99,10 +102,12 @@ def summarise(requests: list[Request], window: Window, config: LoadConfig) -> Lo
         errors=len(errors),
         first_error=errors[0] if errors else None,
         **percentiles,
+        latency_max_ms=max((timing["latency"] for timing in timings), default=None),
         mean_output_tokens=float(np.mean([request.output_tokens for request in answered])) if answered else None,
         output_tokens_per_s=tokens_per_s,
         requests_per_s=sum(window.share(r.start_s, r.end_s) for r in answered) / window.seconds,
         goodput_per_s=sum(window.share(r.start_s, r.end_s) for r in good) / window.seconds,
         cost_per_million_tokens=config.cost_per_hour / 3600 / tokens_per_s * 1e6 if tokens_per_s else None,
         generator_lag_p95_ms=_percentile([1000 * request.lag_s for request in measured], 95),
+        generator_lag_max_ms=max((1000 * request.lag_s for request in measured), default=None),
     )

@@ -1,11 +1,20 @@
 """The prompts of a load test."""
 
 import random
+from dataclasses import dataclass
 from typing import Any
 
 from shrinklab.config.serving import LoadConfig
 from shrinklab.data import texts
 from shrinklab.errors import LabError
+
+NUMBER_TOKENS = 10  # the most that the number in front of each prompt takes, with a BOS
+
+
+@dataclass(frozen=True)
+class Prompts:
+    texts: list[str]
+    longest: int  # in tokens, as it is sent
 
 
 def _candidates(rows: list[texts.Row]) -> list[str]:
@@ -18,17 +27,15 @@ def _candidates(rows: list[texts.Row]) -> list[str]:
     return list(dict.fromkeys(filter(None, asked)))
 
 
-def choose(rows: list[texts.Row], config: LoadConfig, tokenizer: Any) -> list[str]:
+def choose(rows: list[texts.Row], config: LoadConfig, tokenizer: Any) -> Prompts:
     """Draw a seeded sample of the prompts whose length in tokens is within the limits."""
-    candidates, chosen = _candidates(rows), []
+    candidates, chosen, longest = _candidates(rows), [], 0
     random.Random(config.seed).shuffle(candidates)
     for prompt in candidates:
-        if (
-            config.min_prompt_tokens
-            <= len(tokenizer.encode(prompt, add_special_tokens=False))
-            <= config.max_prompt_tokens
-        ):
+        length = len(tokenizer.encode(prompt, add_special_tokens=False))
+        if config.min_prompt_tokens <= length <= config.max_prompt_tokens:
             chosen.append(prompt)
+            longest = max(longest, length)
         if len(chosen) == config.num_prompts:
             break
     if not chosen:
@@ -36,4 +43,4 @@ def choose(rows: list[texts.Row], config: LoadConfig, tokenizer: Any) -> list[st
             f"None of the {len(candidates)} prompts has {config.min_prompt_tokens} to {config.max_prompt_tokens} "
             "tokens. Widen min_prompt_tokens and max_prompt_tokens."
         )
-    return chosen
+    return Prompts(chosen, longest + NUMBER_TOKENS)

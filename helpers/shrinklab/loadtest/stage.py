@@ -1,6 +1,5 @@
 """The load-test stage: put each server under the same levels of load, and derive figures from the requests."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,13 +8,16 @@ from typing import Any
 import requests
 
 from shrinklab.config.serving import LoadConfig
+from shrinklab.data import texts
 from shrinklab.errors import LabError
 from shrinklab.loadtest import metrics, sampling
 from shrinklab.loadtest.locust_master import Master
+from shrinklab.loadtest.prompts import Prompts
 from shrinklab.records import Digests, now
 from shrinklab.records.loadtest import LoadLevel, LoadTest, Request
 from shrinklab.runtime.digests import fingerprint
-from shrinklab.serving.server import Server
+from shrinklab.runtime.progress import say
+from shrinklab.serving.server import NO_PROXY, Server
 from shrinklab.storage.atomic import write_json, write_text
 from shrinklab.storage.workspace import Workspace
 
@@ -27,11 +29,11 @@ class Workload:
     """The prompts and levels of one test, and the folder for its requests. `files` are the quantized model's."""
 
     def __init__(
-        self, prompts: list[str], config: LoadConfig, name: str, files: Digests | None, workspace: Workspace
+        self, prompts: Prompts, config: LoadConfig, name: str, files: Digests | None, workspace: Workspace
     ) -> None:
         self.prompts, self.config, self.name, self.files, self.workspace = prompts, config, name, files, workspace
         self.settings = {key: value for key, value in config if key != "seed"}  # the prompts stand for the seed
-        self.digest = fingerprint(prompts, list(self.settings.values()), files)
+        self.digest = fingerprint(prompts.texts, list(self.settings.values()), files, metrics.FORMULAS)
 
     @property
     def folder(self) -> Path:
@@ -41,6 +43,7 @@ class Workload:
         """Run each number of users, and then each arrival rate. With no rates given, stop at saturation."""
         config, usual = self.config, metrics.Window(self.config.warmup_seconds, self.config.load_seconds)
         levels: list[LoadLevel] = []
+        self._require_room(server)
 
         def run(load: str, window: metrics.Window, users: int | None = None, rate: float | None = None) -> LoadLevel:
             shape = {"users": users} if users else {"rate": rate}
@@ -49,9 +52,12 @@ class Workload:
             file = re.sub(r"[^a-z0-9]+", "-", f"{server.model} {load}".lower()).strip("-")[-100:] + ".jsonl"
             write_text(self.folder / file, "".join(request.model_dump_json() + "\n" for request in sent))
             if all(request.error for request in sent) and not levels:
-                remedy = f"Check endpoint_api and {TOKEN_VARIABLE}."
+                is_cut = "cut short at" in str(sent[0].error)
+                remedy = "Lower output_tokens." if is_cut else f"Check endpoint_api and {TOKEN_VARIABLE}."
                 raise LabError(f"Every request to {server.url} failed: {sent[0].error}. {remedy}")
             figures = metrics.summarise(sent, metrics.window_for_users(sent, window) if users else window, config)
+            if figures.errors:
+                say(f"{server.model}, {load}: {figures.failures}. The first: {figures.first_error}")
             return LoadLevel(
                 **dict(figures),
                 role=role,
@@ -75,6 +81,14 @@ class Workload:
                 break
         return levels
 
+    def _require_room(self, server: Server) -> None:
+        context, asked = server.context_length() if server.api == "openai" else None, self.config.output_tokens
+        if context and self.prompts.longest + asked > context:
+            raise LabError(
+                f"{server.model} has room for {context:,} tokens a request, and would cut answers of {asked:,} after "
+                f"prompts of up to {self.prompts.longest:,}. Lower output_tokens or max_prompt_tokens."
+            )
+
     def _send(self, server: Server, master: Master, seconds: float, shape: dict[str, Any]) -> list[Request]:
         plan = {
             "url": server.url,
@@ -82,13 +96,15 @@ class Workload:
             "model": server.model,
             "token": server.token,
             "ca_bundle": server.ca_bundle,
-            "prompts": self.prompts,
+            "prompts": self.prompts.texts,
             "output_tokens": self.config.output_tokens,
             "workers": master.workers,
             "seconds": seconds,
         }
         try:
-            response = requests.post(f"{master.url}/run", json=plan | shape, timeout=seconds + 400)
+            response = requests.post(
+                f"{master.url}/run", json=plan | shape, proxies=dict(NO_PROXY), timeout=seconds + 400
+            )
         except requests.RequestException as error:
             raise LabError("Locust stopped answering. See logs/locust.log in the workspace, or its pods.") from error
         if not response.ok:
@@ -103,7 +119,9 @@ def load_test(
 
     Earlier levels of the same workload on other models are kept, so that one GPU can serve two models in turn.
     """
-    write_text(workload.folder / "prompts.jsonl", "".join(json.dumps({"text": p}) + "\n" for p in workload.prompts))
+    write_text(
+        workload.folder / "prompts.jsonl", texts.as_json_lines({"text": text} for text in workload.prompts.texts)
+    )
     levels: list[LoadLevel] = []
     for role, server in servers:
         with server:

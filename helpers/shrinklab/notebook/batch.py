@@ -2,10 +2,10 @@
 
 import itertools
 import os
-import re
 from pathlib import Path
 from typing import Any
 
+from shrinklab.api.names import named
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError, VerdictFailed
 from shrinklab.notebook import runner
@@ -16,12 +16,12 @@ from shrinklab.runtime.progress import say
 from shrinklab.storage.atomic import read_json, write_json
 from shrinklab.storage.workspace import Workspace
 
-VARYING = ("model_id", "quantization_type", "method")
+VARYING = ("model_id", "quantization_type", "method", "recipe", "kv_cache")
 MAX_COMBINATIONS = 100
 
 
 def combinations(values: dict[str, Any]) -> list[Settings]:
-    """Return the settings of one run for each listed model, type and method. All are checked before any starts."""
+    """Return the settings of one run for each combination of the lists. All are checked before any starts."""
     lists = {name: list(dict.fromkeys(values[name])) for name in VARYING if isinstance(values.get(name), list)}
     picks = list(itertools.islice(itertools.product(*lists.values()), MAX_COMBINATIONS + 1))
     if not 0 < len(picks) <= MAX_COMBINATIONS:
@@ -36,9 +36,8 @@ def combinations(values: dict[str, Any]) -> list[Settings]:
 
 
 def _long_name(settings: Settings, with_method: bool) -> str:
-    model = re.sub(r"[^a-z0-9]+", "-", settings.model.model_id.rstrip("/").rsplit("/", 1)[-1].lower()).strip("-")[:50]
     own, recipe = settings.given().get("output_path"), settings.recipe
-    return "-".join(filter(None, [own, model, recipe.quantization_type, recipe.method if with_method else ""]))
+    return "-".join(filter(None, [own, settings.model.base_name, recipe.variant, recipe.method if with_method else ""]))
 
 
 def run(paths: list[Path], runs: list[Settings]) -> None:
@@ -50,7 +49,7 @@ def run(paths: list[Path], runs: list[Settings]) -> None:
         try:
             runner.run(paths, runs[0], workspace.folder("runs"))
         finally:
-            _summarise(runs[0].output_path, workspace)
+            _summarise(named(runs[0]).output_path, workspace)
 
 
 def _write_report(name: str, workspace: Workspace) -> Path:
@@ -86,6 +85,7 @@ def _run_several(paths: list[Path], runs: list[Settings], workspace: Workspace) 
         except LabError as error:
             outcome = "REJECTED" if isinstance(error, VerdictFailed) else "FAILED"
             failures.append(f"{name}: {error}")
+        name = named(settings).output_path
         rows.append({"model": name, "run": outcome})
         if outcome != "FAILED" and isinstance(
             found := page.current_records(name, workspace).get("evaluate"), Evaluation
@@ -104,7 +104,7 @@ def _state(paths: list[Path], settings: Settings, workspace: Workspace) -> str:
     data = [
         Path(text).expanduser() for text in (settings.calibration.calibration_data, settings.evaluation.heldout_data)
     ]
-    source = on_disk(settings.model, workspace)
+    source, settings = on_disk(settings.model, workspace), named(settings)
     return digests.fingerprint(
         settings.values(),
         [digests.sha256(path) for path in (*paths, *data) if path.is_file()],

@@ -14,6 +14,7 @@ from typing import Any
 from IPython.core.getipython import get_ipython
 from IPython.display import display
 
+from shrinklab.api.names import named
 from shrinklab.config import sources
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError
@@ -63,7 +64,7 @@ def current() -> Settings:
     """Return the settings as they stand now, with any change to the parameter cell or a widget."""
     if len(_parameter_cells()) != _notebook.cells_run:
         _read_cells()
-    return _settings(_notebook.choices) if _notebook.in_browser else sources.load(_notebook.parameters)
+    return _settings(_notebook.choices) if _notebook.in_browser else named(sources.load(_notebook.parameters))
 
 
 def require_current(planned: Settings) -> None:
@@ -105,7 +106,7 @@ def _adopt(chosen: list[Choice]) -> None:
 
 
 def _settings(chosen: list[Choice]) -> Settings:
-    return sources.load(choices.values(chosen))
+    return named(sources.load(choices.values(chosen)))
 
 
 def _workspace(parameters: dict[str, Any]) -> Workspace:

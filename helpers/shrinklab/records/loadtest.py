@@ -33,12 +33,18 @@ class LoadFigures(Record):
     latency_p50_ms: float | None
     latency_p95_ms: float | None
     latency_p99_ms: float | None
+    latency_max_ms: float | None = None
     mean_output_tokens: float | None
     output_tokens_per_s: float
     requests_per_s: float
     goodput_per_s: float
     cost_per_million_tokens: float | None
     generator_lag_p95_ms: float | None
+    generator_lag_max_ms: float | None = None
+
+    @property
+    def failures(self) -> str:
+        return f"{self.errors} of {self.requests} failed" if self.errors else ""
 
 
 class LoadLevel(LoadFigures):

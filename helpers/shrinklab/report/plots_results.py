@@ -5,11 +5,12 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from shrinklab.records.loadtest import LoadTest
+from shrinklab.records.loadtest import LoadLevel, LoadTest
 from shrinklab.records.tuning import Trial, Tuning, completed, pareto_front
 from shrinklab.report.style import COLOURS, LIGHT, OTHERS, Chart, bars, chart
 
 UNUSED = -0.2  # where a setting with no effect is drawn, on an axis from 0 to 1
+FAILED = "#B00020"
 
 
 def speeds(title: str, values: Mapping[str, float], unit: str) -> Chart:
@@ -20,27 +21,51 @@ def speeds(title: str, values: Mapping[str, float], unit: str) -> Chart:
 
 
 def load_test(record: LoadTest) -> Chart:
-    figure, (throughput, cost, waits) = chart("Tokens a second", "Cost of a million tokens", "Latency as arrivals rise")
+    """Draw throughput and cost with fixed users, and latency as the load rises. Each panel marks its failures."""
+    by_rate = any(level.rate for level in record.levels)
+    titles = ("Tokens a second", "Cost of a million tokens", f"Latency as {'arrivals' if by_rate else 'users'} rise")
+    figure, (throughput, cost, waits) = chart(*titles, height=3.4)
     models = list(dict.fromkeys(level.model for level in record.levels))
+    colours = {"base": COLOURS["base"], "quantized": COLOURS[record.quantization_type]}
     for index, model in enumerate(models):
         levels = [level for level in record.levels if level.model == model]
-        colour = {"base": COLOURS["base"], "quantized": COLOURS[record.quantization_type]}.get(
-            levels[0].role, OTHERS[index % 4]
-        )
-        fixed, rated = [level for level in levels if level.users], [level for level in levels if level.rate]
+        colour, fixed = colours.get(levels[0].role, OTHERS[index % 4]), [level for level in levels if level.users]
         width = 0.8 / len(models)
         places = [position - 0.4 + (index + 0.5) * width for position in range(len(fixed))]
         for panel, heights, label in (
             (throughput, [level.output_tokens_per_s for level in fixed], "{:,.0f}"),
-            (cost, [level.cost_per_million_tokens or 0 for level in fixed], "{:.2f}"),
+            (cost, [level.cost_per_million_tokens for level in fixed], "{:.2f}"),
         ):
-            panel.bar_label(panel.bar(places, heights, width, color=colour, label=model), fmt=label)
+            drawn = panel.bar(places, [height or 0 for height in heights], width, color=colour, label=model)
+            panel.bar_label(drawn, ["" if height is None else label.format(height) for height in heights])
+            panel.bar_label(drawn, [level.failures for level in fixed], padding=14, rotation=90, color=FAILED)
             panel.set_xticks(range(len(fixed)), [level.load for level in fixed])
-            panel.margins(y=0.12)
-        waits.plot([level.rate for level in rated], [level.latency_p95_ms for level in rated], "o-", color=colour)
-    waits.set(xlabel="requests offered a second", ylabel="95th percentile, ms", ylim=(0, None), xlim=(0, None))
-    figure.legend(*throughput.get_legend_handles_labels(), loc="outside lower center", ncols=4)
+            panel.margins(y=0.8 if any(level.errors for level in record.levels if level.users) else 0.12)
+        _latencies(waits, [level for level in levels if bool(level.rate) == by_rate], colour)
+    waits.margins(0.12)
+    waits.set(xlabel="requests offered a second" if by_rate else "users", ylim=(0, None), xlim=(0, None))
+    waits.set_ylabel("ms: the median, up to the slowest")
+    if errors := sum(level.errors for level in record.levels):
+        total = sum(level.requests for level in record.levels)
+        figure.suptitle(f"{errors:,} of {total:,} requests failed. Only whole answers are drawn.", color=FAILED)
+    handles, labels = throughput.get_legend_handles_labels()
+    if any(level.latency_p95_ms for level in record.levels if bool(level.rate) == by_rate):
+        handles, labels = [*handles, *waits.plot([], "v", color="black")], [*labels, "95th percentile, from 20 answers"]
+    figure.legend(handles, labels, loc="outside lower center", ncols=4)
     return figure
+
+
+def _latencies(panel: Any, levels: list[LoadLevel], colour: str) -> None:
+    loads = [level.rate or level.users for level in levels]
+    medians = [level.latency_p50_ms or level.latency_max_ms or math.nan for level in levels]
+    panel.plot(loads, medians, "o-", color=colour)
+    panel.fill_between(loads, medians, [level.latency_max_ms or math.nan for level in levels], color=colour, alpha=0.2)
+    panel.plot(loads, [level.latency_p95_ms or math.nan for level in levels], "v", color=colour)
+    for load, level in zip(loads, levels, strict=True):
+        if level.errors:
+            place = (load, level.latency_p50_ms or level.latency_max_ms or 0)
+            panel.plot(*place, "x", color=FAILED, markersize=11, markeredgewidth=2, clip_on=False)
+            panel.annotate(level.failures, place, (0, 9), textcoords="offset points", ha="center", color=FAILED)
 
 
 def _positions(values: list[Any]) -> tuple[list[float], dict[float, str]]:

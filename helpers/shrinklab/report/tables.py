@@ -179,15 +179,21 @@ def load_test(record: LoadTest) -> Table:
             "errors": level.errors,
             "ttft_p50_ms": level.ttft_p50_ms,
             "tpot_p50_ms": level.tpot_p50_ms,
+            "latency_p50_ms": level.latency_p50_ms,
             "latency_p95_ms": level.latency_p95_ms,
+            "latency_max_ms": level.latency_max_ms,
             "output_tokens_per_s": level.output_tokens_per_s,
             "goodput_per_s": level.goodput_per_s,
             "cost_per_million_tokens": level.cost_per_million_tokens,
-            "generator_lag_p95_ms": level.generator_lag_p95_ms,
+            "generator_lag_max_ms": level.generator_lag_max_ms,
         }
         for level in record.levels
     ]
-    return Table(f"Under load, on {record.engine}", rows)
+    notes = [f"{level.model}, {level.load}: {level.failures}." for level in record.levels if level.errors]
+    notes += [f"The first error: {level.first_error}." for level in record.levels if level.errors][:1]
+    if any(level.latency_p95_ms is None for level in record.levels):
+        notes.append("A blank percentile had too few answers: p95 takes 20. Raise load_seconds for more.")
+    return Table(f"Under load, on {record.engine}", rows, note=" ".join(notes))
 
 
 def formulas(record: LoadTest) -> Table:
