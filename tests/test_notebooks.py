@@ -192,7 +192,7 @@ def test_an_installed_kit_does_the_main_job_outside_the_checkout(settings, tmp_p
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     command = [tmp_path / "env" / "bin" / "shrinklab", "run", *kit.flags(**settings.given())]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": ""})
-    assert result.returncode == 0 and "s3://models/tiny-int8/" in result.stdout, result.stderr
+    assert result.returncode == 0 and f"s3://models/{settings.output_path}/" in result.stdout, result.stderr
     assert sorted(path.name[:2] for path in settings.workspace.glob("runs/*.ipynb")) == list(runner.MAIN_JOB)
 
 

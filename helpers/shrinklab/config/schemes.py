@@ -73,7 +73,6 @@ class Scheme(Feature):
     smoothed: bool = False  # whether its activations gain from smoothing
     methods: tuple[str, ...] = ("matched", "gptq", "awq", "rtn")  # the best first
     gptq_observer: str = "minmax"
-    gguf_type: str | None = None  # None if it cannot be exported
     limits: Limits  # the verdict's defaults
     colour: str  # in figures
 
@@ -112,7 +111,6 @@ _ROWS = (
         smoothed=True,
         nvidia={(7, 5): "yes", (10, 0): "no"},
         amd={(0, 0): "yes"},
-        gguf_type="Q8_0",
         limits=_EIGHT_BITS,
         colour="#0072B2",
     ),
@@ -127,7 +125,6 @@ _ROWS = (
         nvidia={(7, 5): "yes"},
         nvidia_before={(0, 13): {(8, 0): "yes"}},
         amd={(0, 0): "yes"},
-        gguf_type="Q4_0",
         limits=_FOUR_BITS,
         colour="#D55E00",
     ),
@@ -140,7 +137,6 @@ _ROWS = (
         nvidia={(7, 5): "weights only", (8, 9): "yes"},
         nvidia_before={(0, 16): {(8, 0): "weights only", (8, 9): "yes"}},
         amd={(9, 4): "yes", (10, 0): "no", (12, 0): "yes"},
-        gguf_type="F16",
         limits=_EIGHT_BITS,
         colour="#009E73",
     ),

@@ -40,7 +40,7 @@ def load_test(record: LoadTest) -> Chart:
             panel.bar_label(drawn, ["" if height is None else label.format(height) for height in heights])
             panel.bar_label(drawn, [level.failures for level in fixed], padding=14, rotation=90, color=FAILED)
             panel.set_xticks(range(len(fixed)), [level.load for level in fixed])
-            panel.margins(y=0.8 if any(level.errors for level in record.levels if level.users) else 0.12)
+            panel.margins(y=1.1 if any(level.errors for level in record.levels if level.users) else 0.12)
         _latencies(waits, [level for level in levels if bool(level.rate) == by_rate], colour)
     waits.margins(0.12)
     waits.set(xlabel="requests offered a second" if by_rate else "users", ylim=(0, None), xlim=(0, None))
@@ -64,7 +64,7 @@ def _latencies(panel: Any, levels: list[LoadLevel], colour: str) -> None:
     for load, level in zip(loads, levels, strict=True):
         if level.errors:
             place = (load, level.latency_p50_ms or level.latency_max_ms or 0)
-            panel.plot(*place, "x", color=FAILED, markersize=11, markeredgewidth=2, clip_on=False)
+            panel.plot(*place, "x", color=colour, markersize=11, markeredgewidth=2, clip_on=False)
             panel.annotate(level.failures, place, (0, 9), textcoords="offset points", ha="center", color=FAILED)
 
 

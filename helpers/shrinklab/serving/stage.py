@@ -10,6 +10,7 @@ from shrinklab.runtime.digests import fingerprint
 from shrinklab.runtime.progress import say
 from shrinklab.serving import local, vllm_options, vllm_program, vllm_server
 from shrinklab.serving.server import Server
+from shrinklab.storage.atomic import read_json
 from shrinklab.storage.workspace import Workspace
 
 
@@ -25,7 +26,8 @@ def serve(model: Checkpoint | SourceModel, name: str, port: int, workspace: Work
 def _with_vllm(model: Checkpoint | SourceModel, name: str, port: int, workspace: Workspace) -> Server:
     try:
         if isinstance(model, Checkpoint) and (cards := nvidia.cards()):
-            vllm_options.require_servable(model.plan.quantization_type, cards[0].capability, vllm_program.version())
+            scheme, config = model.plan.quantization_type, read_json(model.path / "config.json")
+            vllm_options.require_servable(scheme, cards[0].capability, vllm_program.version(), config)
         return vllm_server.start(model.path, name, port, workspace)
     except LabError as error:
         if vllm_program.users_own():
