@@ -52,7 +52,12 @@ class DataReader:
         copy = self._workspace.folder("cache") / f"{fingerprint(text.rows)}.jsonl"
         if not copy.exists():
             write_text(copy, texts.as_json_lines(text.rows))
-        write_json(self._pointer(digest), copy.name)
+        for pointer in (self._pointer(digest), self._pointer(digest, text.config.model_dump())):
+            write_json(pointer, copy.name)
+
+    def gave_same_tokens(self, config: CalibrationConfig, record: Calibration | None) -> bool:
+        """Tell whether these settings have given a checkpoint's very tokens, as any seed does that draws every row."""
+        return record is not None and self._pointer(record.digest, config.model_dump()).exists()
 
     def calibrated_on(self, record: Calibration | None) -> CalibrationText | None:
         """Return a checkpoint's calibration text: the copy, or else its source as it is now. None if there is none."""
@@ -66,8 +71,8 @@ class DataReader:
         except LabError:
             return None
 
-    def _pointer(self, digest: str | None) -> Path:
-        return self._workspace.folder("cache") / f"{fingerprint('calibration', digest)}.json"
+    def _pointer(self, *key: object) -> Path:
+        return self._workspace.folder("cache") / f"{fingerprint('calibration', *key)}.json"
 
     def heldout(self, config: EvaluationConfig) -> HeldoutText:
         rows = self._own_or_bundled(config.heldout_data, "test", "heldout.jsonl", texts.MAX_ROWS)

@@ -94,7 +94,9 @@ def load(spec: TaskSpec, calibration: CalibrationText | None = None) -> Task:
     shots = {key: prompts.prepare(task, spec.num_fewshot, spec.limit) for key, task in loaded.items()}
     if calibration:
         _require_unseen(name, [text for task in loaded.values() for text in prompts.questions(task)], calibration)
-    return Task(spec, loaded, fingerprint(name, content, spec.limit, shots))
+    return Task(
+        spec, loaded, fingerprint(name, content, spec.limit, shots if any(shots.values()) else spec.num_fewshot)
+    )
 
 
 def _require_unseen(name: str, questions: list[str], calibration: CalibrationText) -> None:

@@ -56,7 +56,8 @@ def evaluation(record: Evaluation) -> Chart:
         panel.hlines(names, *zip(*(row.interval for row in paired), strict=True), color=COLOURS[scheme], linewidth=2)
         panel.plot([row.quantized - row.base for row in paired], names, "o", color=COLOURS[scheme])
         panel.axvline(0, color=LIGHT, zorder=0)
-        panel.axvline(-limits.max_score_drop, color="black", linestyle="--", linewidth=1)
+        for sign in {-1 if row.higher_is_better else 1 for row in paired}:
+            panel.axvline(sign * limits.max_score_drop, color="black", linestyle="--", linewidth=1)
         panel.locator_params(axis="x", nbins=3)
         panel.set(xlabel="dashed: the limit", ylim=(len(names) - 0.5, -0.5))
     return figure

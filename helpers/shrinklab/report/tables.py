@@ -64,7 +64,8 @@ def _text(value: Any) -> str:
 
 def facts(title: str, values: Mapping[str, Any] | Record) -> Table:
     """Make a table of names and values, leaving out those that are blank."""
-    return Table(title, [{"": name, "value": value} for name, value in dict(values).items() if value not in (None, "")])
+    shown = {name: value for name, value in dict(values).items() if value not in (None, "", [])}
+    return Table(title, [{"": name, "value": value} for name, value in shown.items()])
 
 
 def megabytes(count: float) -> str:
@@ -100,7 +101,7 @@ def quantized(record: Quantization) -> Table:
         "seconds": record.seconds,
         "folder": record.path,
     }
-    return facts(f"Quantized: {record.output_path}", dict(record.plan) | sizes)
+    return facts(f"Quantized: {record.output_path}", record.plan.model_dump(exclude={"calibrated"}) | sizes)
 
 
 def verdict(record: Evaluation) -> Table:
