@@ -1,6 +1,7 @@
 """Servers on loopback: a real kube-apiserver, and small scripted ones for what cannot run here."""
 
 import json
+import os
 import secrets
 import subprocess
 import threading
@@ -15,6 +16,7 @@ from shrinklab.errors import LabError
 from shrinklab.openshift import kserve_manifests, kube
 from shrinklab.openshift.placement import MANAGED
 from shrinklab.runtime import programs
+from shrinklab.storage import minio
 
 CUSTOM_KINDS = (
     "InferenceService",
@@ -205,9 +207,19 @@ def fill(project, prefix, s3):
     plant(project, "Pod", "their-gpu", spec=gpu, status={"phase": "Running"})
     plant(project, "Pod", "waiting", MANAGED, spec=POD, status=UNSCHEDULABLE)
     plant(project, "InferenceService", "their-model")
-    for key in (f"{prefix}/.shrinklab/staging/m/0123", f"{prefix}/their-upload"):
+    for key in (f"{prefix}/.shrinklab/staging/m/{0:064}", f"{prefix}/their-upload"):
         s3.client.create_multipart_upload(Bucket=s3.bucket, Key=key)
     theirs = [f"{prefix}/notes.txt", f"{prefix}/tiny-int8/notes.txt", f"{prefix}-other/tiny-int8/config.json"]
     for key in theirs:
         put(s3, key)
     return theirs
+
+
+@contextmanager
+def minio_of(package, folder):
+    """The MinIO of this conda-forge package, whichever one is on PATH."""
+    with ExitStack() as stack:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PATH", str(programs.install(package) / "bin"), prepend=os.pathsep)
+            s3 = stack.enter_context(minio.serve(folder))
+        yield s3

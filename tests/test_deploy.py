@@ -1,3 +1,4 @@
+import json
 import threading
 import time
 
@@ -6,18 +7,20 @@ import schemas
 import servers
 
 from shrinklab import deploy, undeploy, upload
-from shrinklab.api.deploy import stored_model
+from shrinklab.api.deploy import service_name, stored_model
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError
-from shrinklab.openshift import kserve, kserve_manifests, locust_pods, waits
-from shrinklab.storage import folders
+from shrinklab.openshift import kserve, kserve_manifests, kube, locust_pods, waits
+from shrinklab.storage import download_check, folders
 
 READY = {"conditions": [{"type": "Ready", "status": "True"}], "address": {"url": "https://tiny.example.svc:8443"}}
 
 
 def test_manifests_pass_a_strict_field_check():
     settings = Settings.of(profile="workshop", spot="prefer", node_selector="a=b", max_replicas=3)
-    manifests = kserve_manifests.manifests("m", "team/m", "secret", settings.serving, settings.placement)
+    manifests = kserve_manifests.manifests(
+        "m", "team/m", "secret", settings.serving, settings.placement, files={"a": "0"}
+    )
     for manifest in (
         *manifests,
         *kserve_manifests.custom_manifests("qa", "image", settings.serving, int8=True),
@@ -54,7 +57,8 @@ def test_create_wait_shift_and_delete(deployable, cluster, s3):
     settings = deployable.replace(deployment_mode="Serverless")
     upload(settings)
     servers.plant(cluster, "Namespace", "redhat-ods-applications")
-    template = [kserve_manifests.runtime("theirs", "example.com/their-vllm")]
+    container = {"name": "kserve-container", "image": "example.com/their-vllm", "command": ["python", "-m", "theirs"]}
+    template = [kube.manifest("ServingRuntime", "theirs", spec={"containers": [container]})]
     servers.plant(cluster.within("redhat-ods-applications"), "Template", "vllm-cuda-runtime-template", objects=template)
 
     def controller():
@@ -77,15 +81,16 @@ def test_create_wait_shift_and_delete(deployable, cluster, s3):
     server = deploy(settings, timeout=60)
     assert (server.url, server.token) == (READY["address"]["url"], "t0ken") and "t0ken" not in repr(server)
     assert deploy(settings, timeout=60).url == server.url
-    assert cluster.get("servingruntimes", "tiny-int8")["spec"]["containers"][0]["image"] == "example.com/their-vllm"
-    predictor = kserve.shift_traffic(cluster, "tiny-int8", stored_model(settings, "base").folder, 10)["spec"][
-        "predictor"
-    ]
-    assert (predictor["canaryTrafficPercent"], predictor["model"]["storage"]["path"]) == (10, "tiny-base/")
-    servers.plant(cluster, "InferenceService", "tiny-base")
+    (made,) = cluster.get("servingruntimes", "tiny-int8")["spec"]["containers"]
+    assert made["image"] == container["image"] and made["command"][4:] == ["/mnt/models", *container["command"]]
+    base, base_service = stored_model(settings, "base"), service_name(settings, "base", cluster)
+    predictor = kserve.shift_traffic(cluster, "tiny-int8", base, 10)["spec"]["predictor"]
+    assert (predictor["canaryTrafficPercent"], predictor["model"]["storage"]["path"]) == (10, f"{base.folder}/")
+    assert json.loads(predictor["model"]["env"][0]["value"]) == base.files
+    servers.plant(cluster, "InferenceService", base_service)
     assert len(undeploy(settings)) == 7 and [
         each["metadata"]["name"] for each in cluster.find("inferenceservices")
-    ] == ["tiny-base"]
+    ] == [base_service]
     assert undeploy(settings) == []
     with pytest.raises(LabError, match="shrinklab did not make it"):
         deploy(settings, role="base")
@@ -104,7 +109,7 @@ def test_a_stuck_service_is_explained(deployable, cluster):
     with pytest.raises(LabError, match="Insufficient nvidia.com/gpu.*stop a workbench"):
         deploy(deployable, timeout=0)
     with pytest.raises(LabError, match="only in Serverless"):
-        kserve.shift_traffic(cluster, "tiny-int8", "other", 10)
+        kserve.shift_traffic(cluster, "tiny-int8", stored_model(deployable, "quantized"), 10)
 
 
 def test_an_incomplete_upload_is_not_served(deployable, cluster, s3):
@@ -114,3 +119,24 @@ def test_an_incomplete_upload_is_not_served(deployable, cluster, s3):
         with pytest.raises(LabError, match=message):
             deploy(deployable)
     assert not cluster.find("inferenceservices")
+
+
+def test_deploying_again_replaces_a_pod_that_refused_its_download(deployable, cluster):
+    upload(deployable)
+    for name, code in (("refused", download_check.REFUSED), ("crashed", 1)):
+        container = {"name": "main", "ready": False, "restartCount": 1, "image": "i", "imageID": "", "state": {}}
+        status = {"containerStatuses": [container | {"lastState": {"terminated": {"exitCode": code}}}]}
+        labels = {"serving.kserve.io/inferenceservice": "tiny-int8"}
+        servers.plant(cluster, "Pod", name, labels, spec=servers.POD, status=status)
+    with pytest.raises(LabError, match="not ready"):
+        deploy(deployable, timeout=0)
+    assert [pod["metadata"]["name"] for pod in cluster.find("pods")] == ["crashed"]
+
+
+def test_a_model_that_only_the_bucket_has_is_deployed_and_removed_under_its_name(deployable, cluster, tmp_path):
+    upload(deployable)
+    fresh = Settings.of(**deployable.given() | {"workspace": tmp_path / "fresh"})
+    assert fresh.output_path != "tiny-int8"
+    with pytest.raises(LabError, match="tiny-int8 is not ready"):
+        deploy(fresh, timeout=0)
+    assert "inferenceservices/tiny-int8" in undeploy(fresh)

@@ -68,14 +68,15 @@ def test_a_killed_evaluate_leaves_no_half_result(evaluated):
     assert evaluate(evaluated).closeness == expected
 
 
-@pytest.mark.parametrize(("after", "whole"), [("_stage", True), ("_copy_in", False)])
+@pytest.mark.parametrize(("after", "whole"), [("transfers:send", True), ("writer:Writer._remove", False)])
 @pytest.mark.slow
-def test_a_killed_upload_is_finished_by_the_next(evaluated, s3, after, whole):
+def test_a_killed_upload_is_finished_by_the_next(evaluated, s3, monkeypatch, after, whole):
+    monkeypatch.setattr("shrinklab.storage.lease.SECONDS", 1)
     upload(evaluated)
     newer = evaluated.replace(num_calibration_samples=20)
     files = quantize(newer).files
     evaluate(newer)
-    killed(f"shrinklab.storage.folders:{after}:1", "upload", newer)
+    killed(f"shrinklab.storage.{after}:1", "upload", newer)
     assert folders.read_manifest(s3, "tiny-int8").complete == whole
     assert upload(newer).bytes_sent == 0
     assert {name: entry.sha256 for name, entry in folders.require_complete(s3, "tiny-int8").files.items()} == files

@@ -1,7 +1,10 @@
 import base64
 import hashlib
 import os
+import shutil
 import socket
+import subprocess
+import sys
 from dataclasses import replace
 
 import kit
@@ -13,7 +16,7 @@ from shrinklab.errors import LabError
 from shrinklab.records.storage import Manifest
 from shrinklab.runtime import digests, programs
 from shrinklab.storage import folders, minio
-from shrinklab.storage.connection import Connection
+from shrinklab.storage.connection import STAMP, Connection
 from shrinklab.storage.workspace import Workspace
 
 KEYS = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "very-secret"}
@@ -86,16 +89,17 @@ def test_other_peoples_objects_are_never_overwritten_or_mixed_in(s3, tmp_path, n
 
 def test_a_shard_that_rotted_is_noticed_and_sent_again(s3, tmp_path):
     put(s3, tmp_path / "one", {"a.safetensors": b"good"})
-    stamp = {folders.STAMP: hashlib.sha256(b"good").hexdigest()}
+    stamp = {STAMP: hashlib.sha256(b"good").hexdigest()}
     s3.client.put_object(Bucket=s3.bucket, Key="model/a.safetensors", Body=b"evil", Metadata=stamp)
     with pytest.raises(LabError, match="changed since its upload"):
         folders.require_complete(s3, "model")
     assert put(s3, tmp_path / "two", {"a.safetensors": b"good"}).bytes_sent == 4
 
 
-def test_minio_stopping_mid_upload_loses_nothing(tmp_path):
+def test_minio_stopping_mid_upload_loses_nothing(tmp_path, monkeypatch):
     import psutil
 
+    monkeypatch.setattr("shrinklab.storage.lease.SECONDS", 1)
     new = {"a.safetensors": os.urandom(40 * 2**20)}
     with minio.serve(tmp_path / "minio") as s3:
         put(s3, tmp_path / "old", {"a.safetensors": b"old"})
@@ -187,3 +191,37 @@ def test_own_text_can_come_from_s3(settings, s3):
     s3.client.put_object(Bucket=s3.bucket, Key="text/mine.txt", Body=b"My own words.")
     remote = settings.replace(calibration_data=f"s3://{s3.bucket}/text/mine.txt")
     assert kit.calibration_text(remote).rows[0]["text"] == "My own words."
+
+
+FILL_THE_DISK = """
+import sys
+from pathlib import Path
+from rigs import races
+from shrinklab.errors import LabError
+from shrinklab.storage import minio
+from shrinklab.storage.connection import Connection
+from shrinklab.storage.workspace import Workspace
+root = Path(sys.argv[1])
+workspace, old, large = Workspace(root / "disk/w"), races.model(root / "old"), races.model(root / "new", size=9_000_000)
+with minio.connect(workspace) as s3:
+    races.send(s3, old)
+    for _ in range(2):
+        try:
+            with s3.explained():
+                races.send(s3, large)
+        except LabError as error:
+            print(error)
+        Connection.require_room = lambda *_: None  # as if something else filled the disk meanwhile
+    assert races.marked_complete(s3, "model") == old.files
+"""
+
+
+@pytest.mark.slow
+def test_a_full_disk_under_the_local_minio_is_named_and_the_old_model_survives(tmp_path):
+    (tmp_path / "disk").mkdir()
+    mount = f'mount -t tmpfs -o size=16m none {tmp_path}/disk && exec "$@"'
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rm", "sh", "-c", mount, "sh", "true"]).returncode:
+        pytest.skip("cannot mount a small disk")
+    command = ["unshare", "-rm", "sh", "-c", mount, "sh", sys.executable, "-c", FILL_THE_DISK, tmp_path]
+    early, late = subprocess.check_output(command, cwd=kit.ROOT / "tests", text=True).splitlines()
+    assert "too full: this upload needs 72 MB" in early and f"holds {tmp_path}/disk/w/minio is full" in late

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, get_args
 
+from shrinklab.api import verdicts
 from shrinklab.api.checkpoints import matching_checkpoint
 from shrinklab.api.common import begin
 from shrinklab.api.download import download
@@ -25,6 +26,7 @@ def serve(settings: Settings | None = None, /, *, role: Role = "quantized", **ke
         return stage.serve(download(settings), name, port, workspace)
     with workspace.lock(name):
         checkpoint = matching_checkpoint(settings, workspace)
+        verdicts.say_verdict(settings, checkpoint, workspace)
     return stage.serve(checkpoint, name, port, workspace)
 
 
@@ -32,4 +34,4 @@ def served_name(settings: Settings, role: Role) -> str:
     """Return the model's name on its server and in the bucket."""
     if role not in ROLES:
         raise LabError(f"role cannot be {role!r}. It takes {' or '.join(ROLES)}.")
-    return settings.output_path if role == "quantized" else f"{settings.model.short_name}-base"
+    return settings.output_path if role == "quantized" else f"{settings.model.base_name}-base"

@@ -9,13 +9,14 @@ from shrinklab.openshift import kube
 from shrinklab.openshift.placement import PVC_SUFFIX
 from shrinklab.openshift.waits import claims_of, is_finished
 from shrinklab.records import JsonObject
-from shrinklab.storage import folders
+from shrinklab.storage import folders, switch
 from shrinklab.storage.connection import INTERNAL, Connection, join
 
 # Where the kit puts a manifest, counted from an attendee's prefix. One any deeper is under someone else's.
 OWN_MANIFEST = re.compile(rf"((rejected/)?[^/]+|results/[^/]+/load-test/[^/]+)/{re.escape(folders.MANIFEST)}")
 OWN_INTERNAL = re.compile(
-    rf"(rejected/|results/[^/]+/load-test/)?{re.escape(INTERNAL)}/(staging/|pods/|probe-|whereabouts).*"
+    rf"(rejected/|results/[^/]+/load-test/)?{re.escape(INTERNAL)}/"
+    r"(staging/[^/]+/[0-9a-f]{64}|leases/[^/]+|(?P<writer>writers/[^/]+/[0-9a-f]{32})|(pods/|probe-|whereabouts).*)"
 )
 OWN_VOLUME = re.compile(rf"[0-9a-f-]{{36}}{PVC_SUFFIX}")
 RUNNING_KINDS = ("inferenceservices", "experiments", "deployments")
@@ -61,7 +62,10 @@ def in_bucket(s3: Connection, prefix: str, unfinished: list[JsonObject]) -> InBu
         for u in unfinished
         if u["Key"] in switching or (u["Key"].startswith(start) and OWN_INTERNAL.fullmatch(u["Key"][len(start) :]))
     ]
-    return InBucket(objects, manifests, own)
+    for name in listed:
+        if (internal := OWN_INTERNAL.fullmatch(name)) and internal["writer"]:
+            own += switch.announced(s3, join(prefix, name))
+    return InBucket(objects, manifests, list({upload["UploadId"]: upload for upload in own}.values()))
 
 
 def left_in_bucket(s3: Connection, prefix: str, found: InBucket) -> list[str]:

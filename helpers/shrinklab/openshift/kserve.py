@@ -11,11 +11,12 @@ from shrinklab.errors import LabError
 from shrinklab.openshift import capacity, kube, waits
 from shrinklab.openshift import kserve_manifests as objects
 from shrinklab.openshift.placement import Placement
-from shrinklab.records import JsonObject
+from shrinklab.records import Digests, JsonObject
 from shrinklab.runtime import programs
 from shrinklab.runtime.progress import say
 from shrinklab.serving import vllm_options
 from shrinklab.serving.server import Server
+from shrinklab.storage import download_check
 from shrinklab.storage.connection import Connection
 
 TEMPLATE_NAMESPACES = ("redhat-ods-applications", "opendatahub")
@@ -27,7 +28,7 @@ class StoredModel:
     """A complete model in the bucket."""
 
     folder: str
-    digest: str
+    files: Digests
     config: JsonObject  # its config.json
     quantization_type: str | None  # None for a base model
 
@@ -53,14 +54,22 @@ def create(
     runtime, version = _runtime(cluster, name, config.serving_image, where.accelerator_type)
     capability = capacity.compute_capability(cluster, Placement.of(where))
     if model.quantization_type:
-        vllm_options.require_servable(model.quantization_type, capability, version)
+        vllm_options.require_servable(model.quantization_type, capability, version, model.config)
     arguments = vllm_options.options(model.config, where.accelerator_count, capability)
-    _, *access, service = objects.manifests(name, model.folder, secret, config, where, arguments, model.digest)
+    _, *access, service = objects.manifests(name, model.folder, secret, config, where, arguments, model.files)
     # OpenShift AI names the ConfigMap of the project's own CAs in the entry that it makes for each connection.
     theirs = json.loads((cluster.secret("storage-config") or {}).get(secret, "{}"))
     storage = objects.storage_secret(name, secret, s3, theirs.get("cabundle_configmap"))
     for manifest in (runtime, storage, *access, objects.reading_from(storage, service)):
         cluster.apply(manifest)
+    for pod in filter(_refused_its_download, _pods(cluster, name)):
+        cluster.delete("pods", pod["metadata"]["name"])  # only a new pod downloads again
+
+
+def _refused_its_download(pod: JsonObject) -> bool:
+    containers = pod.get("status", {}).get("containerStatuses", ())
+    ends = (each.get(key, {}).get("terminated", {}) for each in containers for key in ("state", "lastState"))
+    return not _is_ready(pod) and any(end.get("exitCode") == download_check.REFUSED for end in ends)
 
 
 def _runtime(cluster: kube.Cluster, name: str, image: str, resource: str) -> tuple[JsonObject, tuple[int, int] | None]:
@@ -72,7 +81,7 @@ def _runtime(cluster: kube.Cluster, name: str, image: str, resource: str) -> tup
                 if template := cluster.within(namespace).get("templates", wanted):
                     theirs = template["objects"][0]
                     stated = theirs["metadata"].get("annotations", {}).get("opendatahub.io/runtime-version", "")
-                    return {**objects.runtime(name), "spec": theirs["spec"]}, _release(stated)
+                    return {**objects.runtime(name), "spec": objects.checking_first(theirs["spec"])}, _release(stated)
         say(f"No {wanted} can be read, so the runtime uses {objects.VLLM_IMAGE}. Set serving_image for another.")
     image = image or objects.VLLM_IMAGE
     return objects.runtime(name, image), _release(image.rpartition(":")[2])
@@ -154,8 +163,8 @@ def explain(cluster: kube.Cluster, name: str) -> str:
     return " ".join(dict.fromkeys(filter(None, said))) or usual
 
 
-def shift_traffic(cluster: kube.Cluster, name: str, to: str, percent: int) -> JsonObject:
-    """Send a share of one service's requests to the model in another folder, as a canary revision."""
+def shift_traffic(cluster: kube.Cluster, name: str, to: StoredModel, percent: int) -> JsonObject:
+    """Send a share of one service's requests to another stored model, as a canary revision."""
     if not 0 <= percent <= 100:
         raise LabError("A share of traffic is from 0 to 100 percent.")
     if (service := cluster.get("inferenceservices", name)) is None:
@@ -166,7 +175,8 @@ def shift_traffic(cluster: kube.Cluster, name: str, to: str, percent: int) -> Js
             "KServe splits traffic only in Serverless mode. Set deployment_mode, if the cluster has Knative."
         )
     predictor = service["spec"]["predictor"] | {"canaryTrafficPercent": percent}
-    predictor["model"]["storage"]["path"] = f"{to}/"
+    predictor["model"]["storage"]["path"] = f"{to.folder}/"
+    predictor["model"]["env"] = objects.expecting(to.files)
     return cluster.apply(
         kube.manifest("InferenceService", name, objects.DASHBOARD, annotations, spec={"predictor": predictor})
     )

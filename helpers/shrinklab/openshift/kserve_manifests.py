@@ -1,5 +1,6 @@
 """The objects that make a model an InferenceService."""
 
+import inspect
 import json
 from collections.abc import Sequence
 
@@ -8,13 +9,15 @@ from shrinklab.config.serving import ServingConfig
 from shrinklab.errors import LabError
 from shrinklab.openshift import kube
 from shrinklab.openshift.placement import Placement
-from shrinklab.records import JsonObject
+from shrinklab.records import Digests, JsonObject
 from shrinklab.runtime.digests import fingerprint
 from shrinklab.serving import vllm_options
+from shrinklab.storage import download_check
 from shrinklab.storage.connection import Connection
 
 DASHBOARD = {"opendatahub.io/dashboard": "true"}
 VLLM_IMAGE = "docker.io/vllm/vllm-openai:v0.36.0"
+MODEL_FOLDER = "/mnt/models"
 DIGEST = "shrinklab/files-digest"
 # KServe's configuration names the annotation that picks a storage Secret. Its manifests and its chart differ.
 STORAGE_SECRET_ANNOTATIONS = ("serving.kserve.io/storageSecretName", "serving.kserve.io/secretName")
@@ -37,7 +40,7 @@ def runtime(name: str, image: str = VLLM_IMAGE) -> JsonObject:
     container = {
         "name": "kserve-container",
         "image": image,
-        "command": ["vllm", "serve", "/mnt/models"],
+        "command": ["vllm", "serve", MODEL_FOLDER],
         "args": ["--port=8080", "--served-model-name={{.Name}}"],
         "env": [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "vllm"}],
         "ports": [{"containerPort": 8080, "protocol": "TCP"}],
@@ -50,7 +53,27 @@ def runtime(name: str, image: str = VLLM_IMAGE) -> JsonObject:
         "containers": [container],
         "volumes": [{"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}}],
     }
-    return kube.manifest("ServingRuntime", name, DASHBOARD, spec=spec)
+    return kube.manifest("ServingRuntime", name, DASHBOARD, spec=checking_first(spec))
+
+
+def checking_first(spec: JsonObject) -> JsonObject:
+    """Return a ServingRuntime's spec with a server that starts only once the downloaded files have been checked.
+
+    An init container could not do that, since KServe adds the one that downloads after any others.
+    """
+
+    def wrapped(container: JsonObject) -> JsonObject:
+        server = container.get("command") or ["python3", "-m", "vllm.entrypoints.openai.api_server"]
+        command = ["python3", "-I", "-c", inspect.getsource(download_check), MODEL_FOLDER, *server]
+        return container | {"command": command, "terminationMessagePolicy": "FallbackToLogsOnError"}
+
+    containers = [wrapped(each) if each["name"] == "kserve-container" else each for each in spec["containers"]]
+    return spec | {"containers": containers}
+
+
+def expecting(files: Digests) -> list[JsonObject]:
+    """Build the variables that tell the server's container which files it may start on."""
+    return [{"name": download_check.VARIABLE, "value": json.dumps(files, sort_keys=True)}]
 
 
 def inference_service(name: str, predictor: JsonObject, config: ServingConfig, placement: Placement) -> JsonObject:
@@ -98,11 +121,11 @@ def manifests(
     config: ServingConfig,
     where: PlacementConfig,
     arguments: Sequence[str] = (),
-    digest: str = "",
+    files: Digests | None = None,
 ) -> list[JsonObject]:
     """Build all that serves a folder of the bucket: the runtime first, and the InferenceService last.
 
-    `arguments` are vLLM's. `digest` stands for the model's files, so that new ones change the spec and restart the pod.
+    `arguments` are vLLM's. With `files`, the pod starts on those alone, and new ones change the spec and restart it.
     """
     placement = Placement.of(where)
     model = {
@@ -116,8 +139,9 @@ def manifests(
         },
     }
     predictor: JsonObject = {"model": model}
-    if digest:
-        predictor["annotations"] = placement.annotations | {DIGEST: digest}
+    if files:
+        model["env"] = expecting(files)
+        predictor["annotations"] = placement.annotations | {DIGEST: fingerprint(files)}
     if config.deployment_mode == "RawDeployment":  # a rolling update would wait for a second GPU
         predictor["deploymentStrategy"] = {"type": "Recreate"}
     service = inference_service(name, predictor, config, placement)

@@ -1,7 +1,11 @@
 """Uploads, exports, and the manifests of stored folders."""
 
+import re
+from datetime import datetime
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import model_validator
 
 from shrinklab.records import Digests, Record, StageResult, Versioned
 from shrinklab.records.evaluation import Evaluation, Verdict
@@ -15,6 +19,13 @@ class Transfer(Record):
     removed: list[str]
 
 
+class Judgement(Record):
+    """A verdict, and when it was reached. Format 1 has no date."""
+
+    verdict: Verdict
+    judged_at: datetime | None = None
+
+
 class Upload(StageResult, Transfer):
     """The result of `upload`."""
 
@@ -24,6 +35,16 @@ class Upload(StageResult, Transfer):
     seconds: float
     verdict: Verdict
     files: Digests
+    judged_at: datetime | None = None
+    prefixes: list[str] = []  # each s3_prefix that this name has been uploaded to
+    withdrawn: list[str] = []  # the addresses of published copies that the verdict has withdrawn
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_format_1(cls, stored: Any) -> Any:
+        if isinstance(stored, dict) and stored.get("format") == 1 and isinstance(stored.get("folder"), str):
+            return {"prefixes": [re.sub("(^|/)(rejected/)?[^/]+$", "", stored["folder"], count=1)], **stored}
+        return stored
 
     def require_pass(self) -> None:
         """Raise VerdictFailed if the model was stored under rejected/."""
@@ -52,6 +73,8 @@ class Manifest(Versioned):
     base: ModelIdentity | None = None
     plan: Plan | None = None
     verdict: Verdict | None = None
+    judged_at: datetime | None = None
+    withdrawn: bool = False  # it was published, and its latest verdict is not a pass
     model_id: str | None = None  # this and the rest are for prefetched folders
     revision: str | None = None
     records: FinishedStages | None = None
@@ -67,3 +90,4 @@ class Export(Record):
     path: Path
     weights: str  # GGUF's name for their type
     bytes: int
+    verdict: str | None = None  # the latest on the checkpoint, in words

@@ -11,6 +11,8 @@ from shrinklab.records.model import Quantization
 from shrinklab.records.storage import Upload
 from shrinklab.records.tuning import Tuning
 from shrinklab.report import tables
+from shrinklab.runtime import digests
+from shrinklab.storage import verdicts
 from shrinklab.storage.atomic import write_text
 from shrinklab.storage.workspace import Workspace
 
@@ -23,16 +25,21 @@ STYLE = (
 
 
 def current_records(name: str, workspace: Workspace) -> dict[str, StageResult]:
-    """Read a model's records by stage, leaving out those that are about files it no longer has."""
+    """Read a model's records by stage, leaving out those that are about other files, or an earlier verdict."""
     found = {kind.stage: record for kind in KINDS if (record := workspace.find(name, kind))}
-    files = getattr(found.get(Quantization.stage), "files", None)
-    return {stage: record for stage, record in found.items() if getattr(record, "files", files) == files}
+    files = digests.of_folder(workspace.model(name)) or getattr(found.get(Quantization.stage), "files", None)
+    current = {stage: record for stage, record in found.items() if getattr(record, "files", files) == files}
+    judgement, evaluation = verdicts.latest(name, files or {}, workspace), current.get(Evaluation.stage)
+    if judgement and isinstance(evaluation, Evaluation) and evaluation.verdict != judgement.verdict:
+        del current[Evaluation.stage]  # an upload found a later verdict from another workspace
+    return current
 
 
 def html(name: str, workspace: Workspace, figure: Callable[[StageResult], str] = lambda record: "") -> str:
     """Return the page. `figure` gives a record's picture as HTML; a pod has no matplotlib, and draws none."""
-    title, parts = escape(name), []
-    for record in current_records(name, workspace).values():
+    title, records = escape(name), current_records(name, workspace)
+    parts = [] if Evaluation.stage in records else [f"<p>{escape(_without_evaluation(records))}</p>"]
+    for record in records.values():
         first, *rest = (table.as_html() for table in tables.of_record(record))
         parts += [first, figure(record), *rest]
     return (
@@ -41,5 +48,15 @@ def html(name: str, workspace: Workspace, figure: Callable[[StageResult], str] =
     )
 
 
+def _without_evaluation(records: dict[str, StageResult]) -> str:
+    if isinstance(upload := records.get(Upload.stage), Upload):
+        return f"Verdict, from another workspace: {upload.verdict.label}. {upload.verdict.reasons}"
+    return "These files have no verdict."
+
+
+def path(name: str, workspace: Workspace) -> Path:
+    return workspace.root / "reports" / f"{name}.html"
+
+
 def write(name: str, workspace: Workspace, figure: Callable[[StageResult], str]) -> Path:
-    return write_text(workspace.folder("reports") / f"{name}.html", html(name, workspace, figure))
+    return write_text(path(name, workspace), html(name, workspace, figure))

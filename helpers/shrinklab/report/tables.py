@@ -154,7 +154,7 @@ def answers(record: Evaluation) -> Table:
 
 def uploaded(record: Upload) -> Table:
     sent = megabytes(record.bytes_sent) if record.bytes_sent else "nothing, since every file was there already"
-    sizes = {"size": megabytes(record.bytes), "sent by the last upload": sent}
+    sizes = {"size": megabytes(record.bytes), "sent by the last upload": sent, "withdrawn": record.withdrawn or None}
     return facts(f"Stored: {record.output_path}", {"address": record.url, "store": record.store, **sizes})
 
 

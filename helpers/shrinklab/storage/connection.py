@@ -3,11 +3,14 @@
 import os
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import boto3
 from botocore import exceptions
@@ -20,7 +23,12 @@ VARIABLES = ("AWS_S3_ENDPOINT", "AWS_S3_BUCKET", "AWS_ACCESS_KEY_ID", "AWS_SECRE
 CA_VARIABLES = ("AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "SSL_CERT_FILE")
 DEFAULT_BUCKET = "models"
 INTERNAL = ".shrinklab"
+STAMP = "shrinklab-sha256"
+FULL = ("XMinioStorageFull", "XMinioAdminBucketQuotaExceeded", "QuotaExceeded")
 THREADS = 8
+PART_BYTES = 16 * 2**20
+Key = TypeVar("Key")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class Connection:
     session_token: str | None = field(default=None, repr=False)
     ca_bundle: str | None = None
     local: bool = False
+    disk: Path | None = None  # where the workspace's MinIO keeps its data
 
     @classmethod
     def from_variables(cls, variables: Mapping[str, str] = os.environ) -> Self | None:
@@ -96,7 +105,7 @@ class Connection:
         except exceptions.ParamValidationError as error:
             raise LabError(f"'{self.bucket}' is not a bucket's name. Correct AWS_S3_BUCKET.") from error
         except exceptions.ClientError as error:
-            code = error.response["Error"].get("Code")
+            code = error_code(error)
             if code == "NoSuchBucket":
                 message = f"{store} has no bucket '{self.bucket}'. Create it, or correct AWS_S3_BUCKET."
             elif code in ("InvalidAccessKeyId", "SignatureDoesNotMatch", "InvalidToken", "ExpiredToken"):
@@ -105,9 +114,21 @@ class Connection:
                 message = (
                     f"These keys may not {error.operation_name} in '{self.bucket}'. Ask for read and write access."
                 )
+            elif code in FULL or "no space left" in str(error) or (self.disk and code == "IncompleteBody"):
+                # MinIO reports a write that fails halfway as a body that was too short.
+                full = f"The disk that holds {self.disk}" if self.disk else f"{store}, or the quota of '{self.bucket}',"
+                message = f"{full} is full. Make room there, and run again."
             else:
                 message = f"{store} refused a request: {first_line(error)}"
             raise LabError(message) from None
+
+    def require_room(self, size: int) -> None:
+        """Refuse to write more than fits on the disk of the workspace's MinIO."""
+        if self.disk and size > (free := shutil.disk_usage(self.disk).free):
+            raise LabError(
+                f"The disk that holds {self.disk} is too full: this upload needs {size / 1e6:,.0f} MB while it runs, "
+                f"and {free / 1e6:,.0f} MB are free. Make room there, or attach an S3 connection."
+            )
 
     def objects(self, folder: str) -> dict[str, Any]:
         """List every object below a folder, by its path within it. `model` does not match `model-2/`."""
@@ -159,6 +180,22 @@ class Connection:
 def ca_bundle_from(variables: Mapping[str, str]) -> str | None:
     """Return the file of trusted CAs that a workbench or a pod was given, if any."""
     return next(filter(None, (variables.get(name, "").strip() for name in CA_VARIABLES)), None)
+
+
+def error_code(error: exceptions.ClientError) -> str:
+    return error.response["Error"].get("Code", "")
+
+
+def in_parallel(work: Callable[[Key], T], keys: Iterable[Key]) -> dict[Key, T]:
+    keys = list(keys)
+    with ThreadPoolExecutor(THREADS) as pool:
+        return dict(zip(keys, pool.map(work, keys), strict=True))
+
+
+def internal(folder: str, purpose: str) -> str:
+    """Return the key under which the kit keeps something for a folder: beside it, where no server downloads it."""
+    parent, _, name = folder.rpartition("/")
+    return join(parent, INTERNAL, purpose, name)
 
 
 def join(*parts: str) -> str:

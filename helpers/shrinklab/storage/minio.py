@@ -28,6 +28,16 @@ def connect(workspace: Workspace) -> Iterator[Connection]:
 
 
 @contextmanager
+def connect_if_used(workspace: Workspace) -> Iterator[Connection | None]:
+    """Yield what `connect` does, or None where that would start a MinIO that has never held anything."""
+    if Connection.from_variables() or (workspace.root / "minio" / "data").is_dir():
+        with connect(workspace) as connection:
+            yield connection
+    else:
+        yield None
+
+
+@contextmanager
 def connect_to(url: str, workspace: Workspace) -> Iterator[tuple[Connection, str]]:
     """Yield a connection to the bucket of an s3:// address, and the folder that the address names."""
     bucket, _, folder = url.removeprefix("s3://").partition("/")
@@ -47,7 +57,7 @@ def serve(folder: Path, port: int = 0, env: Mapping[str, str] = {}) -> Iterator[
     offline = {"MINIO_UPDATE": "off", "MINIO_BROWSER": "off", "HOME": str(folder)}
     with programs.running(command, log, {**keys, **offline, **env}) as process:
         programs.wait_until(lambda: programs.answers(f"http://{address}/minio/health/cluster"), process, log)
-        connection = Connection(f"http://{address}", DEFAULT_BUCKET, access_key, secret_key, local=True)
+        connection = Connection(f"http://{address}", DEFAULT_BUCKET, access_key, secret_key, local=True, disk=folder)
         with connection.explained():
             if all(bucket["Name"] != DEFAULT_BUCKET for bucket in connection.client.list_buckets()["Buckets"]):
                 connection.client.create_bucket(Bucket=DEFAULT_BUCKET)

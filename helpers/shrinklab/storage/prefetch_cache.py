@@ -8,7 +8,7 @@ from shrinklab.errors import LabError
 from shrinklab.records import Digests
 from shrinklab.records.storage import Manifest, StoredFile
 from shrinklab.runtime import digests
-from shrinklab.storage import folders, minio
+from shrinklab.storage import folders, minio, ownership
 from shrinklab.storage.atomic import read_json, replacing, write_text
 from shrinklab.storage.connection import join
 from shrinklab.storage.workspace import Workspace
@@ -40,8 +40,11 @@ class PrefetchCache:
             with minio.connect_to(self.location, self._workspace) as (s3, root):
                 folders.put(s3, source, files, join(root, name), about)
             return
-        if (self._disk / name).exists() and not self.manifest(name):
-            raise LabError(f"{self._disk / name} was not made by shrinklab. Set prefetched to an empty folder.")
+        if (self._disk / name).exists():
+            if not (before := self.manifest(name)):
+                raise LabError(f"{self._disk / name} was not made by shrinklab. Set prefetched to an empty folder.")
+            for path in ownership.foreign(self._disk / name, [*before.files, folders.MANIFEST]):
+                raise LabError(f"{path} is not the kit's, and would be lost. Move it, or choose another prefetched.")
         entries = {file: StoredFile(sha256=files[file], bytes=(source / file).stat().st_size) for file in files}
         with replacing(self._disk / name) as fresh:
             _copy(source, fresh, files)

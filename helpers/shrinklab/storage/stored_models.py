@@ -8,7 +8,7 @@ from shrinklab.records.model import Origin
 from shrinklab.records.storage import Manifest
 from shrinklab.runtime.digests import fingerprint
 from shrinklab.storage import folders
-from shrinklab.storage.connection import INTERNAL, Connection, join
+from shrinklab.storage.connection import INTERNAL, Connection, in_parallel, join
 
 REJECTED = "rejected"
 PROVENANCE = "shrinklab.json"
@@ -46,7 +46,7 @@ def find_all(s3: Connection, prefix: str) -> dict[str, Manifest]:
 
     parents = (join(prefix, REJECTED), prefix)
     places = [join(parent, name) for parent in parents for name in s3.subfolders(parent) if name != INTERNAL]
-    return {folder.rpartition("/")[2]: found for folder, found in folders.in_parallel(own, places).items() if found}
+    return {folder.rpartition("/")[2]: found for folder, found in in_parallel(own, places).items() if found}
 
 
 def require_free(s3: Connection, prefix: str, name: str, base_digest: str, variant: str) -> None:
