@@ -7,6 +7,7 @@ import kit
 import pytest
 
 from shrinklab import evaluate, prepare_quantization, quantize, upload
+from shrinklab.api.checkpoints import matching_checkpoint
 from shrinklab.api.names import named, published
 from shrinklab.api.serve import served_name
 from shrinklab.config.settings import Settings
@@ -145,6 +146,13 @@ def test_a_model_that_the_user_named_is_found_and_reused_but_replaced_only_by_na
     assert other.output_path == quick.output_path and digests.of_folder(mine.path) == mine.files
     assert [named(quick.replace(observer=o)).output_path for o in (None, "minmax")] == [other.output_path, "keeper"]
     assert check.for_pipeline(named(quick.replace(observer="minmax"))).output_path == f"{quick.output_path}-pipeline"
+
+
+def test_a_seed_that_drew_the_same_tokens_is_no_other_model(evaluated):
+    assert quantize(evaluated, seed=1).calibration.seed == 0
+    assert matching_checkpoint(evaluated.replace(seed=1), Workspace(evaluated.workspace)).output_path == "tiny-int8"
+    with pytest.raises(LabError, match="made with seed 0"):
+        evaluate(evaluated, seed=2)
 
 
 def test_a_model_that_only_the_bucket_has_is_found_by_its_manifest(evaluated, s3, tmp_path):

@@ -64,7 +64,7 @@ def named(settings: Settings) -> Settings:
     if "output_path" in settings.given_names or not any(settings.workspace.glob("records/*/quantize.json")):
         return settings
     wanted, workspace = Wanted.of(settings), Workspace(settings.workspace)
-    stored = {record.output_path: record for record in _stored(workspace)}
+    stored = dict(_stored(workspace))
 
     def rank(name: str) -> tuple[bool, bool, bool, int]:
         age = workspace.record_path(name, Quantization.stage).stat().st_mtime_ns
@@ -75,12 +75,14 @@ def named(settings: Settings) -> Settings:
     return settings.with_name(max(found, key=rank) if found else (unused or wanted.default_names)[0])
 
 
-def _stored(workspace: Workspace) -> Iterator[Quantization]:
-    """Yield the records of the workspace's checkpoints. A damaged one is reported when it is asked for by name."""
+def _stored(workspace: Workspace) -> Iterator[tuple[str, Origin]]:
+    """Yield the name and origin of each checkpoint that has a record. A damaged one is reported when it is used."""
+    from shrinklab.quantization.checkpoint import provenance
+
     for path in sorted(workspace.root.glob(f"records/*/{Quantization.stage}.json")):
         with suppress(LabError):
             if (record := workspace.require(path.parent.name, Quantization)).output_path == path.parent.name:
-                yield record
+                yield record.output_path, provenance(workspace.model(record.output_path)) or record
 
 
 def disagreements(settings: Settings, origin: Origin) -> dict[str, object]:

@@ -10,6 +10,7 @@ from shrinklab.api.common import begin, report_progress
 from shrinklab.api.download import download
 from shrinklab.api.evaluation_inputs import set_aside
 from shrinklab.api.names import Wanted, disagreements
+from shrinklab.api.verdicts import refresh_report
 from shrinklab.config.settings import Settings
 from shrinklab.data.reader import DataReader
 from shrinklab.errors import LabError
@@ -51,7 +52,11 @@ def prepare_quantization(settings: Settings | None = None, /, **keywords: Any) -
     if plan.needs_text:
         with workspace.step("Reading the calibration text"):
             text = reader.calibration(settings.calibration)
-    report = partial(report_progress, settings, Quantization.stage)
+
+    def report() -> None:
+        refresh_report(name, workspace)
+        report_progress(settings, Quantization.stage)
+
     name_for = partial(taken_names.name_at_saving, settings, wanted, name)
     job = Job(source, settings.recipe, text, name, workspace, after_saving=report, name_for=name_for, recipe_file=file)
     if text:

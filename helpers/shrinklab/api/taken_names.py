@@ -48,8 +48,7 @@ def name_to_write(settings: Settings, wanted: Wanted) -> str:
 
     with ExitStack() as stack:
         try:
-            if Connection.from_variables() or (workspace.root / "minio" / "data").is_dir():
-                connection = stack.enter_context(minio.connect(workspace))
+            if connection := stack.enter_context(minio.connect_if_used(workspace)):
                 with connection.explained():
                     s3, in_bucket = connection, stored_models.find_all(connection, prefix)
         except LabError as error:  # quantizing needs no bucket

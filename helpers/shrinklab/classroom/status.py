@@ -8,10 +8,10 @@ from shrinklab.config.settings import Settings
 from shrinklab.openshift import waits
 from shrinklab.openshift.placement import device_kind
 from shrinklab.records import JsonObject
-from shrinklab.records.evaluation import Evaluation
-from shrinklab.storage import attendee_progress
+from shrinklab.records.model import Quantization
+from shrinklab.storage import attendee_progress, verdicts
 from shrinklab.storage.attendee_progress import AttendeeProgress
-from shrinklab.storage.workspace import Workspace
+from shrinklab.storage.workspace import NOTEBOOK_OF, Workspace
 
 
 @dataclass
@@ -57,8 +57,10 @@ def _gpus(pod: JsonObject) -> int:
 
 def _own(workspace: Workspace) -> AttendeeProgress | None:
     """Work out the caller's progress from the newest record in their workspace."""
-    latest = max(workspace.root.glob("records/*/*.json"), key=lambda path: path.stat().st_mtime_ns, default=None)
+    records = (path for stage in NOTEBOOK_OF for path in workspace.root.glob(f"records/*/{stage}.json"))
+    latest = max(records, key=lambda path: path.stat().st_mtime_ns, default=None)
     if latest is None:
         return AttendeeProgress(stage="download") if any(workspace.root.glob("base/*.json")) else None
-    evaluation = workspace.find(latest.parent.name, Evaluation) if latest.stem != "quantize" else None
-    return AttendeeProgress(stage=latest.stem, verdict=evaluation.verdict.label if evaluation else None)
+    made = workspace.find(latest.parent.name, Quantization)
+    judgement = verdicts.latest(made.output_path, made.files, workspace) if made else None
+    return AttendeeProgress(stage=latest.stem, verdict=judgement.verdict.label if judgement else None)

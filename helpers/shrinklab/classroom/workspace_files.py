@@ -21,7 +21,8 @@ BY_NAME = re.compile(
     r"|logs/(libraries|locust|qa|install-vllm)\.log"
     r"|runs/(smoke_check|shrinklab-quantization)\.yaml"
     r"|runs/pipeline/(pipeline\.yaml|run\.json|run\.log|volume|outputs|scratch)"
-    rf"|cache/({FINGERPRINT}(\.\w+)?|first-\d+-blocks-{FINGERPRINT}|class-data|trials|preemption|choices\.json)"
+    rf"|cache/({FINGERPRINT}(\.\w+)?|first-\d+-blocks-{FINGERPRINT}|choices\.json)"
+    r"|cache/(class-data|lesson|preemption|trials)"
     r"|(cache|models)/\.[^/]+\.shrinklab-new|(cache|reports|records/[^/]+)/\.partial-\w{8}(\.\w+)?"
 )
 IN_RECORDS = re.compile(
