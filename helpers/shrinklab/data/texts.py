@@ -48,7 +48,7 @@ def read_rows(source: str, split: str, data_dir: str = "", enough: int = MAX_ROW
             rows.append(row)
             characters += len(as_text(row))
         if len(rows) >= MAX_ROWS or characters > MAX_CHARACTERS:
-            if unread := files and [path.name for path in files[files.index(Path(origin)) + 1 :]]:
+            if len(files) > 1 and (unread := [path.name for path in files[files.index(Path(origin)) + 1 :]]):
                 say(f"{source}: {len(rows):,} rows are enough, so these files were not read: {splits.listed(unread)}.")
             break
         if len(rows) >= enough:
