@@ -4,6 +4,7 @@ from shrinklab.errors import LabError
 from shrinklab.records import Digests, now
 from shrinklab.records.model import Checkpoint, SourceModel
 from shrinklab.records.storage import Judgement, Manifest, Transfer, Upload
+from shrinklab.runtime.progress import say
 from shrinklab.storage import folders, stored_models, writer
 from shrinklab.storage.connection import Connection
 from shrinklab.storage.verdicts import UNDATED
@@ -28,7 +29,10 @@ def upload(
         held = writing.manifest
         if held and held.digests == checkpoint.files and (held.judged_at or UNDATED) > (judgement.judged_at or UNDATED):
             raise LabError(f"{name} has just been judged again elsewhere. Upload again, to follow that verdict.")
-        return writing.put(checkpoint.path, checkpoint.files, _about(checkpoint, judgement))
+        transfer = writing.put(checkpoint.path, checkpoint.files, _about(checkpoint, judgement))
+        if passed and held and held.files and held.digests != checkpoint.files and not s3.local:
+            say(f"This replaces an earlier {name}. If that is deployed, deploy again: its new pods will not start.")
+        return transfer
 
     with workspace.step(f"Uploading {name}") as progress:
         withdrawn = [] if passed else follow(checkpoint, judgement, s3, prefix)
