@@ -77,10 +77,11 @@ def test_the_recipe_in_03_is_the_stages(method, given):
     source, family = SimpleNamespace(dtype="BF16", model_type="llama", group_sizes=[64]), FAMILIES["llama"]
     plan = make_plan(Settings.of(method=method, **given).recipe, source)
     names = {"plan": plan, "target": {"config_groups": {"group_0": recipes.build_scheme(plan)}, "ignore": ["lm_head"]}}
+    names["target"]["kv_cache_scheme"] = None
     names["job"] = SimpleNamespace(family=family)
     exec(cell("03", "recipe"), names)
     theirs = recipes.build_recipe(plan, ["lm_head"], family)
-    assert [(type(each), each.model_dump()) for each in names["recipe"]] == [
+    assert [(type(each), each.model_dump()) for each in names["modifiers"]] == [
         (type(each), each.model_dump()) for each in theirs
     ]
 

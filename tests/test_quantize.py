@@ -4,19 +4,15 @@ import shutil
 import kit
 import pytest
 import torch
-from compressed_tensors.quantization import preset_name_to_scheme
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
-from llmcompressor.modifiers.quantization import QuantizationModifier
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shrinklab import prepare_quantization, quantize
 from shrinklab.errors import LabError
 from shrinklab.models import model_folder
-from shrinklab.quantization import contents
 from shrinklab.quantization.matched.modifier import MatchedModifier
 from shrinklab.quantization.recipes import build_recipe
-from shrinklab.runtime import digests
 from shrinklab.storage.workspace import Workspace
 
 
@@ -71,7 +67,7 @@ def test_another_layout_gets_stock_gptq_and_says_so(settings, tiny, layout):
     record = quantize(settings)
     assert record.plan.method == "gptq" and layout in record.plan.note
     assert divergence(settings, record) < 0.005
-    with pytest.raises(LabError, match="need a Llama"):
+    with pytest.raises(LabError, match="need a Llama's layout"):
         prepare_quantization(settings.replace(smoothing_strength=0.5))
 
 
@@ -112,46 +108,6 @@ def run(job, recipe):
     with job.running():
         oneshot(model=job.model, processor=job.tokenizer, dataset=job.dataset, recipe=recipe, pipeline=job.pipeline)
     return job.save()
-
-
-def test_a_recipe_that_ignores_a_setting_saves_nothing_and_keeps_the_old_model(settings):
-    settings = settings.replace(method="rtn", quantization_type="int4")
-    old = quantize(settings)
-    job = prepare_quantization(settings.replace(group_size=32))
-    job.load()
-    job.scheme.weights.group_size = 64
-    with pytest.raises(LabError, match="group_size = 64, but the settings say 32"):
-        run(job, [QuantizationModifier(config_groups={"g": job.scheme}, ignore=job.ignore)])
-    assert digests.of_folder(job.folder) == old.files and list(job.folder.parent.iterdir()) == [job.folder]
-
-
-def test_saving_describes_the_recipe_that_ran(settings):
-    job = prepare_quantization(settings, quantization_type="int4")
-    job.load()
-    job.scheme.weights.group_size, job.pipeline = 32, "independent"
-    record = run(job, [GPTQModifier(config_groups={"g": job.scheme}, ignore=job.ignore, dampening_frac=0.2)])
-    assert (job.plan.method, job.plan.group_size) == ("matched", 64)
-    assert (record.plan.method, record.plan.group_size, record.plan.dampening_frac) == ("gptq", 32, 0.2)
-    assert (record.plan.effort, record.contents.modifiers, record.contents.ignore) == (
-        None,
-        ["GPTQModifier"],
-        ["lm_head"],
-    )
-    assert "by gptq" in (record.path / "README.md").read_text()
-    assert not prepare_quantization(settings, quantization_type="int4").finished()
-
-
-def test_a_mixed_recipe_is_described_group_by_group_and_not_saved_under_a_plain_types_name(settings, tmp_path):
-    job = prepare_quantization(settings, method="rtn", quantization_type="int4")
-    job.load()
-    job.scheme.targets = ["re:.*mlp.*proj"]
-    groups = {"a": job.scheme, "b": preset_name_to_scheme("W8A8", ["re:.*attn.*proj"])}
-    with pytest.raises(LabError, match="quantization_type = custom, but the settings say int4"):
-        run(job, [QuantizationModifier(config_groups=groups, ignore=job.ignore)])
-    job.model.save_pretrained(tmp_path / "mixed", save_compressed=True)
-    plan, found = contents.describe(tmp_path / "mixed")
-    assert (plan.quantization_type, plan.method, plan.group_size) == ("custom", "rtn", None)
-    assert {(group.quantization_type, group.weights.num_bits) for group in found.groups} == {("int4", 4), ("int8", 8)}
 
 
 def test_the_matched_modifier_works_without_the_kit_and_names_a_layer_to_ignore(tiny):

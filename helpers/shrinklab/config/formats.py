@@ -1,20 +1,25 @@
 """What follows from a checkpoint's number formats, whichever recipe made it: its default limits, and what serves it."""
 
 from shrinklab import compat
-from shrinklab.config.schemes import CUSTOM, SCHEMES, Feature, Scheme
+from shrinklab.config.schemes import CUSTOM, SCHEMES, Feature, Release, Scheme
 from shrinklab.records import JsonObject
 from shrinklab.records.evaluation import Limits
 from shrinklab.records.model import Contents, LayerGroup, NumberFormat, Plan
 
 Layers = list[tuple[NumberFormat, NumberFormat | None]]  # the formats of weights and inputs
 _ANY_GPU = {(0, 0): "yes"}
+
+
+def since(release: Release, name: str) -> Feature:
+    """Describe something that vLLM serves on any GPU, from this release on."""
+    return Feature(name=name, nvidia=_ANY_GPU, nvidia_before={release: {}}, amd=_ANY_GPU)
+
+
 FP8_CACHE = Feature(name="an fp8 KV cache", nvidia={(8, 0): "yes"}, amd=_ANY_GPU)
-SCALES_BY_HEAD = Feature(name="cache scales for each head", nvidia=_ANY_GPU, nvidia_before={(0, 17): {}}, amd=_ANY_GPU)
-MIXED = Feature(name="mixed formats", nvidia=_ANY_GPU, nvidia_before={(0, 11): {}}, amd=_ANY_GPU)
-ONLINE_TRANSFORMS = Feature(name="online transforms", nvidia=_ANY_GPU, nvidia_before={(0, 11): {}}, amd=_ANY_GPU)
-ODD_WIDTHS = Feature(
-    name="weights of 2, 3, 5, 6 or 7 bits", nvidia={(7, 5): "yes"}, nvidia_before={(0, 23): {}}, amd={}
-)
+SCALES_BY_HEAD = since((0, 17), "cache scales for each head")
+MIXED = since((0, 11), "mixed formats")
+ONLINE_TRANSFORMS = since((0, 11), "online transforms")
+ODD_WIDTHS = since((0, 23), "widths other than 4 and 8 bits")
 CACHE_KL = 0.04  # what an fp8 KV cache may add
 INT_GROUPS = (None, *SCHEMES["int4"].group_sizes)
 

@@ -39,9 +39,9 @@ class RecipeConfig(Config):
     @property
     def variant(self) -> str:
         """Name the kind of checkpoint that these settings make, as `Plan.variant` does. Reads a local recipe file."""
-        return variant_of(self._recipe_label() or self.quantization_type, self.kv_cache, self.ignored_layers)
+        return variant_of(self.recipe_label() or self.quantization_type, self.kv_cache, self.ignored_layers)
 
-    def _recipe_label(self) -> str | None:
+    def recipe_label(self) -> str | None:
         """Name the recipe file by its content, or by its address if it is in S3."""
         if not self.recipe:
             return None

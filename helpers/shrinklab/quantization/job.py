@@ -100,13 +100,13 @@ class Job:
         return reuse.Inputs(self.source, self.plan, self.rows, self._file_digest)
 
     def load(self) -> None:
-        """Load the model, and set `model`, `dataset`, `ignore` and, unless there is a recipe file, `scheme`."""
+        """Load the model, and set `model`, `dataset`, and the arguments `scheme`, `ignore` and `kv_cache_scheme`."""
         self._model_is_fresh, self._finished = False, None
         with self.workspace.step("Loading the model"):
             import torch
 
             from shrinklab.models import layers, loading
-            from shrinklab.quantization import layer_formats, recipes
+            from shrinklab.quantization import layer_formats, own_recipes
 
             # `matched` converts one block at a time to float32 by itself.
             self.model = loading.load_for_quantizing(
@@ -115,7 +115,8 @@ class Job:
             self._protected = layers.to_ignore(self.model)
             self._asked = layer_formats.named_layers(self.model, self.plan.ignore)
             self.ignore = list(dict.fromkeys(self._protected + self._asked))
-            self.scheme = None if self._file else recipes.build_scheme(self.plan)
+            config = own_recipes.quantizers(self.recipe())[-1].resolved_config
+            self.scheme, self.kv_cache_scheme = next(iter(config.config_groups.values())), config.kv_cache_scheme
             items: Any = [
                 {"input_ids": torch.tensor(r), "attention_mask": torch.ones(len(r)).long()} for r in self.rows
             ]

@@ -30,19 +30,15 @@ def build_scheme(plan: Plan) -> QuantizationScheme:
     return scheme
 
 
-def build_target(plan: Plan, scheme: QuantizationScheme, ignore: list[str]) -> dict[str, Any]:
-    """Return the arguments that tell any quantizing modifier what to quantize."""
-    cache = kv_cache.scheme() if plan.kv_cache else None
-    return {"config_groups": {"group_0": scheme}, "ignore": ignore, "kv_cache_scheme": cache}
-
-
 def build_recipe(plan: Plan, ignore: list[str], family: Family | None) -> list[Any]:
     """Return the modifiers that carry out the plan."""
-    target = build_target(plan, build_scheme(plan), ignore)
+    cache = kv_cache.scheme() if plan.kv_cache else None
+    target = {"config_groups": {"group_0": build_scheme(plan)}, "ignore": ignore, "kv_cache_scheme": cache}
     if plan.method == "matched":
         tuning = {"effort": plan.effort, "smoothing_strength": plan.smoothing_strength}
         return [MatchedModifier(**target, dampening_frac=plan.dampening_frac, **tuning)]
-    recipe = [AWQModifier()] if plan.method == "awq" else []
+    # AWQ's duo scaling divides by zero where all the layers that read a signal are ignored.
+    recipe = [AWQModifier(duo_scaling=not plan.ignore)] if plan.method == "awq" else []
     if family and (strength := plan.smoothing_strength):
         recipe.append(SmoothQuantModifier(smoothing_strength=strength, mappings=family.smoothing_mappings))
     if plan.method == "gptq":

@@ -9,9 +9,11 @@ from llmcompressor.core import active_session
 from torch import nn
 
 from shrinklab import compat
+from shrinklab.config.formats import ONLINE_TRANSFORMS, since
 from shrinklab.config.recipe import RecipeConfig
 from shrinklab.errors import LabError, first_line
 from shrinklab.models import layers
+from shrinklab.models.families import FAMILIES
 from shrinklab.quantization import contents, layer_formats, own_recipes, recipes
 from shrinklab.quantization.plan import TUNING
 from shrinklab.quantization.reuse import Inputs
@@ -48,7 +50,13 @@ class Run:
     @property
     def serving(self) -> str:
         """Say which releases of vLLM and which GPUs will serve the checkpoint."""
-        return " ".join(feature.summary() for feature in layer_formats.features(self.modifiers, self.formats))
+        needed = layer_formats.features(self.modifiers, self.formats)
+        if (family := FAMILIES.get(self.inputs.source.model_type)) and family.vllm_since > (0, 0):
+            needed.append(since(family.vllm_since, f"a quantized {family.name}"))
+        lines = [feature.summary() for feature in needed]
+        if ONLINE_TRANSFORMS in needed:
+            lines.append("transformers does not compute those, and would load a model that answers badly.")
+        return " ".join(lines)
 
     def finished(self, seconds: float) -> "Run":
         return replace(self, seconds=seconds)

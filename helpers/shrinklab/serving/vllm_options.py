@@ -8,6 +8,7 @@ import math
 from shrinklab.config import formats
 from shrinklab.config.schemes import SCHEMES, Capability, Feature, Release, dotted
 from shrinklab.errors import LabError
+from shrinklab.models.families import FAMILIES
 from shrinklab.records import JsonObject
 
 CONTEXT = 4096  # tokens a request. vLLM's default is the model's whole context, whose KV cache may not fit the GPU
@@ -75,7 +76,10 @@ def require_servable(
     Its config.json tells of what the type does not, such as a KV cache, a transform or each format of a mixture.
     """
     scheme = SCHEMES.get(quantization_type)
-    for feature in [*([scheme] if scheme else []), *formats.features_of(model_config or {})]:
+    needed = [*([scheme] if scheme else []), *formats.features_of(model_config or {})]
+    if family := FAMILIES.get((model_config or {}).get("model_type")):
+        needed.append(formats.since(family.vllm_since, f"a quantized {family.name}"))
+    for feature in needed:
         if not feature.nvidia_support(vllm_version) or (
             capability and feature.served_on(capability, vllm=vllm_version) == "no"
         ):
@@ -92,10 +96,12 @@ def _why_not_served(feature: Feature, capability: Capability | None, vllm_versio
     if support := feature.nvidia_support(vllm_version):
         limit = next((f" to below {dotted(since)}" for since in sorted(support) if support[since] == "no"), " or above")
         remedies.append(f"a GPU of capability {dotted(min(support))}{limit}")
-    if feature.name not in SCHEMES:
-        remedies.append(f"a checkpoint without {feature.name}")
-    elif capability and (
-        others := [n for n, r in SCHEMES.items() if r.served_on(capability, vllm=vllm_version) != "no"]
+    if feature is formats.FP8_CACHE:
+        remedies.append("no kv_cache")
+    elif (
+        capability
+        and feature.name in SCHEMES
+        and (others := [n for n, r in SCHEMES.items() if r.served_on(capability, vllm=vllm_version) != "no"])
     ):
         remedies.append(f"quantization_type {' or '.join(others)}")
     return f"{problem}. Use {', or '.join(remedies or ['a newer GPU and vLLM'])}."
