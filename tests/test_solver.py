@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from shrinklab.models import loading
 from shrinklab.quantization.matched import attention_sinks, blocks, smoothing, solver
+from shrinklab.quantization.matched.fitter import Options
 from shrinklab.quantization.matched.sums import Sums
 from shrinklab.runtime import arithmetic
 
@@ -92,7 +93,7 @@ def test_a_weighted_first_token_has_its_huge_channel_smoothed_away(tiny):
             model.get_input_embeddings().weight[[row[0] for row in rows], 5] = 100
             batches = blocks.embed(model, rows, CPU, blocks.Streams(2, CPU))
             first = batches[0].quantized[0, 0].clone()
-            options = blocks.Options(solver.Grid(8), 0.05, "mse", smoothing.solve, sink_weights={norm: weight})
+            options = Options(solver.Grid(8), 0.05, "mse", smoothing.solve, sink_weights={norm: weight})
             blocks.fit(model, batches, options)
             return norm(first).abs().max() / norm(first).abs().median()
 
@@ -136,7 +137,7 @@ def test_the_original_stream_is_the_models_own(tiny, monkeypatch, layout, dtype)
     rows = list(map(torch.arange, (60, 50, 7)))
     with torch.no_grad():
         batches = blocks.embed(model, rows, CPU, blocks.Streams(2, CPU))
-        blocks.fit(model, batches, blocks.Options(solver.Grid(4, 32), 0.05, "mse", None))
+        blocks.fit(model, batches, Options(solver.Grid(4, 32), 0.05, "mse", None))
         ours = model.model.norm(torch.cat([batch.original[batch.weights > 0] for batch in batches]))
         theirs = torch.cat([model.model(row[None]).last_hidden_state[0] for row in rows])
     assert (ours - theirs).norm() < (1e-5 if dtype == torch.float32 else 0.02) * theirs.norm()

@@ -66,6 +66,19 @@ def keeping_experts_quantized(unstack: Callable[[Any], None]) -> Iterator[None]:
         yield
 
 
+def transformers_reads_experts(config: Any, stored: list[str]) -> bool:
+    """Tell whether `from_pretrained` alone can load experts with these stored names. It has no call that says so.
+
+    It needs a conversion that stacks the family's experts, and knows neither zero points nor a second scale.
+    """
+    from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
+    conversions = get_checkpoint_conversion_mapping(config.get_text_config().model_type) or ()
+    stacks = any("experts.*" in source for each in conversions for source in each.source_patterns)
+    known = ("weight", "weight_packed", "weight_scale", "weight_shape")
+    return stacks and all(name.rpartition(".")[2] in known for name in stored)
+
+
 READER_HINT = "experts_for_transformers"  # the name of a config group that quantizes no layer
 
 

@@ -4,11 +4,13 @@ transformers stacks a block's experts in one tensor. llmcompressor's `load_conte
 every later load in the process reads experts, and leaves them random. Nothing here outlives the call that needs it.
 """
 
+import functools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shrinklab.models.families import NUMBERED, PROJECTIONS
 
@@ -41,6 +43,36 @@ def unstack(model: Any) -> None:
                 for index, expert in enumerate(each_of(apart.to_empty(device=together.down_proj.device))):
                     expert.copy_from_experts_module(together, index)
         model.set_submodule(name, apart.train(model.training).requires_grad_(False))
+
+
+def run_only_the_chosen(model: nn.Module) -> None:
+    """Make unstacked experts skip those that no token takes. llmcompressor's class waits for a GPU at every expert."""
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList) and hasattr(module, "num_experts"):
+            module.__class__ = _routing(type(module))
+
+
+@functools.cache
+def _routing(unstacked: type) -> type:
+    return (
+        unstacked
+        if vars(unstacked).get("forward") is _mix
+        else type(unstacked.__name__, (unstacked,), {"forward": _mix})
+    )
+
+
+def _mix(experts: Any, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    output = torch.zeros_like(x)
+    for expert, (tokens, share) in zip(each_of(experts), routes(chosen, shares, experts.num_experts), strict=True):
+        if len(tokens):
+            output.index_add_(0, tokens, (expert(x[tokens]) * share[:, None]).to(x.dtype))
+    return output
+
+
+def routes(chosen: Tensor, shares: Tensor, count: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Turn each token's experts and their shares into each expert's tokens and their shares."""
+    order, sizes = chosen.flatten().argsort(stable=True), chosen.flatten().cpu().bincount(minlength=count).tolist()
+    return zip((order // chosen.shape[1]).split(sizes), shares.flatten()[order].split(sizes), strict=True)
 
 
 def each_of(experts: Any) -> list[Any]:

@@ -4,7 +4,7 @@
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 # The parts of a model that read pictures or sound, or draft later tokens. Text alone cannot calibrate them.
@@ -30,12 +30,14 @@ class Sublayer:
     output: str
     kind: Literal["attention", "recurrent", "mlp"] = "mlp"
     norm_after: str | None = None  # a second norm, between `output` and the stream
-    mixture: str | None = None  # the module that routes tokens to its `experts`
+    router: str | None = None  # it chooses among the `experts` of the module that it is in
 
-    def mixture_in(self, block: Any) -> Any:
-        """Return the block's mixture of experts, or None if this block has none."""
-        module = part_of(block, self.mixture) if self.mixture else None
-        return module if hasattr(module, "experts") else None
+    @property
+    def mixture(self) -> str:
+        return (self.router or "").rpartition(".")[0]
+
+    def has_experts_in(self, block: Any) -> bool:
+        return part_of(block, f"{self.mixture}.experts") is not None
 
 
 def part_of(module: Any, path: str) -> Any:
@@ -47,6 +49,19 @@ def part_of(module: Any, path: str) -> Any:
 
 ATTENTION = Sublayer("input_layernorm", "self_attn", ("q_proj", "k_proj", "v_proj"), "o_proj", "attention")
 GATED_MLP = Sublayer("post_attention_layernorm", "mlp", ("gate_proj", "up_proj"), "down_proj")
+EXPERTS = replace(GATED_MLP, router="mlp.gate")
+DELTA_NET = Sublayer("input_layernorm", "linear_attn", ("in_proj_qkv", "in_proj_z"), "out_proj", "recurrent")
+MAMBA = Sublayer("input_layernorm", "mamba", (), "out_proj", "recurrent")  # its in_proj also gives the gates
+GRANITE_EXPERTS = Sublayer(
+    "post_attention_layernorm", "shared_mlp", ("input_linear",), "output_linear", router="block_sparse_moe.router"
+)
+GEMMA = (
+    replace(ATTENTION, norm_after="post_attention_layernorm"),
+    replace(GATED_MLP, norm="pre_feedforward_layernorm", norm_after="post_feedforward_layernorm"),
+)
+QWEN_3_5 = (DELTA_NET, ATTENTION, GATED_MLP)
+QWEN_3_5_MOE = (DELTA_NET, ATTENTION, replace(EXPERTS, module="mlp.shared_expert"))
+BEHIND_A_TOWER = "model.language_model"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +85,7 @@ class Family:
 
     def sublayers_of(self, block: Any) -> list[Sublayer]:
         """List the sublayers that this block has."""
-        return [each for each in self.sublayers if part_of(block, each.module) is not None or each.mixture_in(block)]
+        return [each for each in self.sublayers if part_of(block, each.module) or each.has_experts_in(block)]
 
     def leaves_unquantized(self, layer_name: str) -> bool:
         ends = tuple(f".{name}" for name in self.unquantized)
@@ -95,6 +110,36 @@ _ROWS = (
     Family(model_type="mistral", name="Mistral", gguf_architecture="LLAMA", gguf_interleaves_rope=True),
     Family(model_type="qwen2", name="Qwen 2", gguf_architecture="QWEN2"),
     Family(model_type="qwen3", name="Qwen 3", gguf_architecture="QWEN3"),
+    Family(model_type="mixtral", name="Mixtral", sublayers=(ATTENTION, EXPERTS), vllm_since=(0, 10)),
+    Family(model_type="qwen3_moe", name="Qwen 3 MoE", sublayers=(ATTENTION, EXPERTS), vllm_since=(0, 10)),
+    Family(model_type="granitemoe", name="Granite MoE", sublayers=(ATTENTION, GRANITE_EXPERTS), vllm_since=(0, 36)),
+    Family(
+        model_type="granitemoehybrid",
+        name="Granite 4",
+        sublayers=(MAMBA, ATTENTION, GRANITE_EXPERTS),
+        vllm_since=(0, 13),
+    ),
+    Family(
+        model_type="qwen3_5",
+        name="Qwen 3.5",
+        decoder=BEHIND_A_TOWER,
+        sublayers=QWEN_3_5,
+        norm_offset=1,
+        vllm_since=(0, 19),
+    ),
+    Family(model_type="qwen3_5_text", name="Qwen 3.5", sublayers=QWEN_3_5, norm_offset=1, vllm_since=(0, 36)),
+    Family(
+        model_type="qwen3_5_moe",
+        name="Qwen 3.5",
+        decoder=BEHIND_A_TOWER,
+        sublayers=QWEN_3_5_MOE,
+        norm_offset=1,
+        vllm_since=(0, 19),
+    ),
+    Family(model_type="gemma3", name="Gemma 3", decoder=BEHIND_A_TOWER, sublayers=GEMMA, norm_offset=1),
+    Family(model_type="gemma3_text", name="Gemma 3", sublayers=GEMMA, norm_offset=1),
+    Family(model_type="qwen2_vl", name="Qwen 2 VL", decoder=BEHIND_A_TOWER),
+    Family(model_type="qwen2_5_vl", name="Qwen 2.5 VL", decoder=BEHIND_A_TOWER),
 )
 FAMILIES: dict[str | None, Family] = {family.model_type: family for family in _ROWS}
 _WITHOUT_A_ROW = Family(model_type="", name="")

@@ -58,29 +58,46 @@ def require_same_tokenizer(folder: Path, base_tokenizer: Any) -> None:
         raise LabError(f"{folder} renders a chat differently from its base model. Quantize again to restore its files.")
 
 
-def load_model(folder: Path, dtype: torch.dtype | str | None = None, dequantize: bool = True, **changes: Any) -> Any:
+def auto_class(config: Any) -> Any:
+    """Return the transformers class that builds the whole of this model, with any vision tower."""
+    sees = any(name.endswith("ForConditionalGeneration") for name in config.architectures or ())
+    return AutoModelForImageTextToText if sees else AutoModelForCausalLM
+
+
+def empty_model(folder: Path) -> Any:
+    """Build a model with no values, whose layers are named as those of `load_for_quantizing`."""
+    config = load_config(folder)
+    with torch.device("meta"):
+        model = auto_class(config).from_config(config)
+    experts.unstack(model)
+    return model
+
+
+def load_model(
+    folder: Path, dtype: torch.dtype | str | None = None, dequantize: bool = True, config: Any = None
+) -> Any:
     """Load a model into the host's memory: in its own dtype if a GPU has bfloat16, and otherwise in float32.
 
-    `changes` replace settings of its config.
+    `config` stands in for the folder's own, and may leave some of the stored weights out.
     """
     arithmetic.limit_threads()
     native = device.has_gpu() and device.gpu_has_bfloat16()
-    options: dict[str, Any] = {"dtype": dtype or ("auto" if native else torch.float32), **changes}
-    config, stored = load_config(folder), [tensor.name for tensor in model_folder.tensors(folder)]
-    sees = any(name.endswith("ForConditionalGeneration") for name in config.architectures or ())
+    options: dict[str, Any] = {"dtype": dtype or ("auto" if native else torch.float32), "config": config}
+    config, stored = config or load_config(folder), [tensor.name for tensor in model_folder.tensors(folder)]
     with ExitStack() as stack:
         if quantized := hasattr(config, "quantization_config"):
             options["quantization_config"] = CompressedTensorsConfig(dequantize=dequantize)
             if any(map(experts.STORED_SEPARATELY.search, stored)):
                 options["key_mapping"] = experts.NAMES_IN_MEMORY
                 stack.enter_context(compat.keeping_experts_quantized(experts.unstack))
-        model, report = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
+        model, report = auto_class(config).from_pretrained(
             folder, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=True, **options, **SAFELY
         )
     _require_every_weight(folder, report)
+    experts.run_only_the_chosen(model)
     unread = {*report["unexpected_keys"], *compat.skipped_on_loading(model, stored)}
     model.unread_tensors = sorted(name for name in unread if not model_folder.is_recomputed(name))
-    if not quantized and not changes:
+    if not quantized and not options["config"]:
         _require_config_explains(folder, model, [n for n in model.unread_tensors if n in report["unexpected_keys"]])
     return model.eval().requires_grad_(False)
 

@@ -6,7 +6,7 @@ import math
 import operator
 import re
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -177,28 +177,17 @@ def _expert_matrices(fused: Tensor, mixture: str, projections: tuple[str, ...], 
     ]
 
 
-def name_in_memory(stored_name: str) -> str:
-    """Return a stored tensor's name with an expert's projection named as it is in a loaded model."""
-    names = dict(zip(families.NUMBERED, families.PROJECTIONS, strict=True))
-    return re.sub(r"(\.experts\.\d+\.)(w[123])\b", lambda found: found[1] + names[found[2]], stored_name)
-
-
-def _place(layer_name: str) -> str:
-    """Return what a layer's name has in common in the files and in memory: its block, and its path within that."""
-    return re.sub(r"^\D*\.(?=\d+\.)", "", name_in_memory(layer_name)).replace(".block_sparse_moe.", ".mlp.")
-
-
 def fitting_group_sizes(weights: list[Tensor]) -> list[int]:
     """List the group sizes that divide the input width of every quantizable layer, largest first."""
     widths = {tensor.shape[1] for tensor in weights if tensor.quantizable}
     return [size for size in all_group_sizes() if all(width % size == 0 for width in widths)]
 
 
-def predicted_bytes(weights: list[Tensor], scheme: Scheme, group_size: int | None, ignore: Collection[str] = ()) -> int:
-    """Predict the size of the tensors after quantizing all layers but `ignore`. Scales keep the source's dtype."""
-    total, ignored = 0, {_place(name) for name in ignore if not families.is_beside_the_decoder(name)}
+def predicted_bytes(weights: list[Tensor], scheme: Scheme, group_size: int | None) -> int:
+    """Predict the size of the tensors after quantizing. Scales keep the source's dtype."""
+    total = 0
     for tensor in weights:
-        if tensor.quantizable and _place(tensor.name.removesuffix(".weight")) not in ignored:
+        if tensor.quantizable:
             rows, columns = tensor.shape
             total += scheme.stored_bytes(rows, columns, group_size, scale_bytes=tensor.bytes // (rows * columns))
         else:

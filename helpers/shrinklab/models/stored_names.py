@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from shrinklab import compat
-from shrinklab.models import families, model_folder
+from shrinklab.models import experts, families, loading, model_folder
 from shrinklab.storage.atomic import read_json, write_json
 
 
@@ -32,10 +32,23 @@ def as_servers_read(model: Any, folder: Path) -> Iterator[None]:
     write_json(folder / "config.json", config)
 
 
+def how_to_load(folder: Path) -> str:
+    """Say how to load a checkpoint in Python, for its model card."""
+    config, stored = loading.load_config(folder), [tensor.name for tensor in model_folder.tensors(folder)]
+    of_experts = [name for name in stored if experts.STORED_SEPARATELY.search(name)]
+    if of_experts and not compat.transformers_reads_experts(config, of_experts):
+        return (
+            "In Python, load this folder with `shrinklab.models.loading.load_model`. transformers alone cannot read "
+            "these quantized experts: it reports them as missing or unexpected, and gives wrong answers."
+        )
+    loader = loading.auto_class(config).__name__
+    return f"`{loader}.from_pretrained` loads this folder when compressed-tensors is installed."
+
+
 def _expert_names(model: Any) -> tuple[str, ...]:
     """Return the names that the source gives its experts' layers. Those that it stacks get the usual ones."""
     source = [tensor.name for tensor in model_folder.tensors(Path(model.name_or_path))]
-    return families.NUMBERED if any(model_folder.name_in_memory(n) != n for n in source) else families.PROJECTIONS
+    return families.NUMBERED if any(".experts.0.w1." in name for name in source) else families.PROJECTIONS
 
 
 def _ignored_in_memory(model: Any) -> Iterator[str]:

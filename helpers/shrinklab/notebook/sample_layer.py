@@ -31,7 +31,7 @@ class SampleLayer:
     def __init__(self, settings: Settings) -> None:
         self.base, self.workspace = download(settings), Workspace(settings.workspace)
         if self.base.model_type not in families.FAMILIES:
-            raise LabError(f"This lesson looks inside a block, and needs a {families.listed()} model.")
+            raise LabError(f"This lesson looks inside a block, and needs a {families.listed(dense_llama=False)} model.")
         self._family, folder = (
             families.FAMILIES[self.base.model_type],
             shortening.first_blocks(self.base, BLOCKS, self.workspace),
@@ -47,8 +47,10 @@ class SampleLayer:
             rows = self._text.tokenize(tokenizer, model.config)
             self._heldout_rows = heldout.tokenize(tokenizer, model.config)[:8]
             generator = torch.Generator().manual_seed(0)
-            noise = [torch.randint(len(tokenizer), (len(row),), generator=generator).tolist() for row in rows]
-            blocks, attention = self._family.blocks_of(model), self._family.sublayers[0]
+            ids = min(len(tokenizer), model.get_input_embeddings().num_embeddings)
+            noise = [torch.randint(ids, (len(row),), generator=generator).tolist() for row in rows]
+            attention = next(each for each in self._family.sublayers if each.kind == "attention")
+            blocks = [each for each in self._family.blocks_of(model) if attention in self._family.sublayers_of(each)]
             layer = blocks[len(blocks) // 2].get_submodule(f"{attention.module}.{attention.inputs[0]}")
             self.W = layer.weight[:ROWS].to("cpu", copy=True)
             self.calibration, self.heldout, self.random = (

@@ -20,7 +20,7 @@ PACKAGES = {
     "check": (*_COMMON, "lm-eval"),
     "download": (*_COMMON, "transformers"),
     "quantize": (*_COMMON, "llmcompressor"),
-    "evaluate": (*_COMMON, "lm-eval", "compressed-tensors", "accelerate"),
+    "evaluate": (*_COMMON, "lm-eval", "llmcompressor"),  # it has the class that holds quantized experts
     "upload": ("pydantic", "boto3"),
     "probe": ("pydantic",),
     "trial": (*_COMMON, "llmcompressor"),

@@ -12,6 +12,7 @@ from shrinklab.config.recipe import RecipeConfig
 from shrinklab.config.schemes import SCHEMES
 from shrinklab.models import families
 from shrinklab.models.footprint import BATCH_SIZE, USABLE, Shape
+from shrinklab.models.model_folder import text_config
 from shrinklab.records import JsonObject
 from shrinklab.runtime import device
 from shrinklab.workflows.preflight import GB, ModelSize, enough
@@ -36,17 +37,27 @@ class Need:
     streams: float = 0
 
 
+def _runs_matched(recipe: RecipeConfig, config: JsonObject) -> bool:
+    asked = recipe.method == "matched" and not recipe.recipe
+    return (
+        asked
+        and "matched" in SCHEMES[recipe.quantization_type].methods
+        and config.get("model_type") in families.FAMILIES
+    )
+
+
 def quantizing(config: JsonObject, work: Workload, has_bfloat16: bool) -> Need:
     """Estimate the quantize stage, for calibration rows that all have the greatest length."""
     shape, itemsize, recipe = Shape.of(config), 2 if has_bfloat16 else 4, work.recipe
-    length = min(work.calibration.max_seq_length, config.get("max_position_embeddings") or 2048)
+    length = min(work.calibration.max_seq_length, text_config(config).get("max_position_embeddings") or 2048)
     whole, fitting = shape.parameters * itemsize, shape.block_fitting_bytes(length, itemsize)
-    if recipe.method != "matched" or config.get("model_type") not in families.FAMILIES:
+    if not _runs_matched(recipe, config):
+        fitting += shape.expert_hessian_bytes() if recipe.method != "rtn" else 0
         return Need(max(whole, fitting), max(whole, fitting))  # llmcompressor keeps its activations on the host
     scheme = SCHEMES[recipe.quantization_type]
     count = 1 if scheme.smoothed and recipe.effort == "normal" else 2
-    streams = shape.stream_bytes(work.calibration.num_calibration_samples * length, count)
-    sampling = shape.inference_bytes(96 * 128 if recipe.effort == "high" else 32 * 48, itemsize)
+    streams = shape.stream_bytes(work.calibration.num_calibration_samples * length, count, itemsize)
+    sampling = shape.inference_bytes(*((96, 128) if recipe.effort == "high" else (32, 48)), itemsize, at_once=False)
     return Need(max(sampling, streams + fitting), max(sampling, fitting), streams)
 
 
@@ -55,8 +66,8 @@ def evaluating(config: JsonObject, work: Workload) -> Need:
     shape, evaluation = Shape.of(config), work.evaluation
     shots = USUAL_FEWSHOT if evaluation.num_fewshot is None else evaluation.num_fewshot
     prompt = (shots + 1) * EXAMPLE_TOKENS if set(evaluation.tasks) - {BUNDLED_TASK} else EXAMPLE_TOKENS
-    least = max(shape.closeness_bytes(), shape.inference_bytes(prompt, 2))
-    return Need(max(least, shape.inference_bytes(BATCH_SIZE * prompt, 2)), least)
+    least = max(shape.closeness_bytes(), shape.inference_bytes(1, prompt, 2))
+    return Need(max(least, shape.inference_bytes(BATCH_SIZE, prompt, 2)), least)
 
 
 def check_memory(model: ModelSize, work: Workload, read_config: Callable[[], JsonObject]) -> str:
@@ -64,6 +75,7 @@ def check_memory(model: ModelSize, work: Workload, read_config: Callable[[], Jso
     if not device.has_gpu():
         return _check_host(3 * model.bytes)
     free, has_bfloat16 = device.gpu().free_bytes, device.gpu_has_bfloat16()
+    config: JsonObject = {}
     needs = [Need(1.5 * model.bytes + GB, 1.5 * model.bytes + GB)]
     if model.bytes:  # otherwise the model was not found, which another check reports
         config = read_config()
@@ -71,7 +83,7 @@ def check_memory(model: ModelSize, work: Workload, read_config: Callable[[], Jso
             needs = [quantizing(config, work, has_bfloat16), evaluating(config, work)]
     peak, least = max(need.peak for need in needs), max(need.least for need in needs)
     spilled = sum(need.streams for need in needs if need.peak > USABLE * free)
-    in_float32 = work.recipe.method != "matched" and not has_bfloat16
+    in_float32 = not _runs_matched(work.recipe, config) and not has_bfloat16
     host = _check_host((2.5 if in_float32 else 1.5) * model.bytes + spilled)
     remedy = "Stop other kernels and servers, or choose a smaller model."
     line = f"{host}; {enough(free, peak if peak <= free else least, 'free on the GPU', remedy)}"

@@ -38,4 +38,6 @@ def weights(model: Any, rows: list[Tensor], device: torch.device) -> dict[nn.Mod
 
 def _norms(model: Any) -> list[nn.Module]:
     family = families.of(model)
-    return [getattr(block, sublayer.norm) for block in family.blocks_of(model) for sublayer in family.sublayers]
+    return [
+        getattr(block, sublayer.norm) for block in family.blocks_of(model) for sublayer in family.sublayers_of(block)
+    ]

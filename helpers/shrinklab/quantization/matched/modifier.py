@@ -14,8 +14,11 @@ from llmcompressor.modifiers.quantization import QuantizationMixin
 from llmcompressor.pipelines import CalibrationPipeline
 
 from shrinklab.errors import LabError
-from shrinklab.models import families, footprint
+from shrinklab.models import families, footprint, layers
+from shrinklab.quantization import kv_cache
 from shrinklab.quantization.matched import attention_sinks, blocks, smoothing, solver, synthetic_text
+from shrinklab.quantization.matched.fitter import Fitted, Options
+from shrinklab.quantization.matched.grid import Grid
 from shrinklab.quantization.plan import MATCHED_DAMPENING
 from shrinklab.runtime import arithmetic, device
 
@@ -26,8 +29,8 @@ class MatchedModifier(Modifier, QuantizationMixin):
     """GPTQ that fits each layer to the original model's outputs, so that errors do not add up from layer to layer.
 
     Call it as `oneshot(model=model, dataset=dataset, recipe=[MatchedModifier(...)], pipeline="matched")`.
-    It takes GPTQModifier's `scheme`, `config_groups` and `ignore`. For int8 it smooths too: by solving for the least
-    noise, or by SmoothQuant's rule if `smoothing_strength` is given.
+    It takes GPTQModifier's `scheme`, `config_groups`, `ignore` and `kv_cache_scheme`. For int8 it smooths too: by
+    solving for the least noise, or by SmoothQuant's rule if `smoothing_strength` is given.
     """
 
     requires_calibration_data: bool = True
@@ -40,19 +43,17 @@ class MatchedModifier(Modifier, QuantizationMixin):
         if kwargs.get("pipeline") != "matched" or state.data.calib is None:
             raise LabError('MatchedModifier needs oneshot(..., dataset=..., pipeline="matched").')
         if model.config.model_type not in families.FAMILIES:
-            raise LabError(f"MatchedModifier needs a {families.listed()} model. Use GPTQModifier for this one.")
+            raise LabError(
+                f"MatchedModifier needs a {families.listed(dense_llama=False)} model. Use GPTQModifier for this one."
+            )
         self.initialize_quantization(model)
         self._require_supported_scheme()
-        in_blocks = set(families.of(model).blocks_of(model).modules())
+        left_alone = set(layers.to_ignore(model))
         for name, module in model.named_modules():
-            wanted, chosen = (
-                module in in_blocks and isinstance(module, torch.nn.Linear),
-                hasattr(module, "quantization_scheme"),
-            )
-            if chosen and not wanted:
+            if hasattr(module, "quantization_scheme") and (
+                name in left_alone or isinstance(module, torch.nn.Embedding)
+            ):
                 raise LabError(f"This recipe quantizes {name}. Add it to `ignore`.")
-            if wanted and not chosen:
-                raise LabError(f"This recipe leaves out {name}, which MatchedModifier cannot do. Use GPTQModifier.")
         return True
 
     def _require_supported_scheme(self) -> None:
@@ -69,10 +70,10 @@ class MatchedModifier(Modifier, QuantizationMixin):
                 "FP8_DYNAMIC. Use GPTQModifier for this one."
             )
 
-    def _options(self, dtype: torch.dtype) -> blocks.Options:
+    def _options(self, dtype: torch.dtype) -> Options:
         (scheme,) = self.resolved_config.config_groups.values()
         weights, smooth = scheme.weights, None
-        grid = solver.Grid(weights.num_bits, weights.group_size, weights.type == "float", dtype)
+        grid = Grid(weights.num_bits, weights.group_size, weights.type == "float", dtype)
         if scheme.input_activations and grid.bits == 8 and not grid.floating and self.smoothing_strength != 0:
             strength = self.smoothing_strength
             smooth = partial(smoothing.smoothquant, strength=strength) if strength else smoothing.solve
@@ -80,7 +81,7 @@ class MatchedModifier(Modifier, QuantizationMixin):
         high = self.effort == "high"
         # Nearly all of int8's error is noise from rounding activations, which a second stream cannot repair.
         repair = high or grid.bits == 4 or grid.floating
-        return blocks.Options(grid, self.dampening_frac, search, smooth, 2 * high, repair)
+        return Options(grid, self.dampening_frac, search, smooth, 2 * high, repair)
 
     @torch.no_grad()
     def fit(self, model: Any, rows: list[torch.Tensor]) -> None:
@@ -88,6 +89,8 @@ class MatchedModifier(Modifier, QuantizationMixin):
         options, where = self._options(model.dtype), device.current()
         arithmetic.limit_threads()
         model.eval()
+        linear = (module for module in model.modules() if isinstance(module, torch.nn.Linear))
+        options = replace(options, ignored=frozenset(m for m in linear if not hasattr(m, "quantization_scheme")))
         if options.smooth is smoothing.solve:
             options = replace(options, sink_weights=attention_sinks.weights(model, rows, where))
         synthetic = synthetic_text.generate(model, rows, where, self.effort) if options.repair else []
@@ -102,6 +105,10 @@ class MatchedModifier(Modifier, QuantizationMixin):
                 "A layer's Hessian is singular or not finite. Give more calibration text, or raise dampening_frac."
             ) from error
         del batches
+        if self.kv_cache_scheme:  # smoothing has changed the values, so their scales come last
+            for layer, each in fitted.items():
+                layer.weight.data = solver.dequantize(each.codes, each.scales).to(layer.weight)
+            kv_cache.calibrate(model, rows, where)
         while fitted:
             _pack(*fitted.popitem(), options.grid, where)
             device.trim_host_memory()
@@ -113,14 +120,14 @@ def _place_streams(model: Any, rows: list[torch.Tensor], count: int, where: torc
     if where.type != "cpu":
         device.release_memory()
         shape, itemsize = footprint.Shape.of(model.config.to_dict()), arithmetic.working_dtype(where).itemsize
-        needed = shape.stream_bytes(sum(map(len, rows)), count)
+        needed = shape.stream_bytes(sum(map(len, rows)), count, itemsize)
         needed += shape.block_fitting_bytes(max(map(len, rows)), itemsize)
         if needed > footprint.USABLE * device.gpu().free_bytes:
             return blocks.Streams(count, torch.device("cpu"))
     return blocks.Streams(count, where)
 
 
-def _pack(layer: Any, fitted: blocks.Fitted, grid: solver.Grid, where: torch.device) -> None:
+def _pack(layer: Any, fitted: Fitted, grid: Grid, where: torch.device) -> None:
     """Store a layer's codes and scales in the checkpoint's format. The work is done on the device."""
     home, scales = layer.weight.device, fitted.scales.to(where)
     # In 16 bits, code times scale would not always divide back into the same code.
