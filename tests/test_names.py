@@ -150,7 +150,7 @@ def test_a_model_that_the_user_named_is_found_and_reused_but_replaced_only_by_na
 
 def test_a_seed_that_drew_the_same_tokens_is_no_other_model(evaluated):
     assert quantize(evaluated, seed=1).calibration.seed == 0
-    assert matching_checkpoint(evaluated.replace(seed=1), Workspace(evaluated.workspace)).output_path == "tiny-int8"
+    assert matching_checkpoint(named(evaluated.replace(seed=1)), Workspace(evaluated.workspace)).calibration.seed == 0
     with pytest.raises(LabError, match="made with seed 0"):
         evaluate(evaluated, seed=2)
 

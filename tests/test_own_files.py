@@ -69,6 +69,14 @@ def test_reset_follows_no_link(evaluated, tmp_path, name):
     assert any(line.startswith(f"{link}: a link") for line in row.left)
 
 
+def test_reset_leaves_whole_another_checkpoint_that_was_put_under_a_recorded_name(evaluated):
+    folder = Workspace(evaluated.workspace).model("tiny-int8")
+    kit.edit_json(folder / "shrinklab.json", versions={})
+    before = digests.of_folder(folder)
+    reset(evaluated, None, really=True, files_only=True)
+    assert digests.of_folder(folder) == before
+
+
 def test_reset_removes_executed_lessons_but_not_copies_of_them(settings):
     run = Workspace(settings.workspace).folder("runs") / "03_quantize.ipynb"
     run.write_text(json.dumps({"metadata": {"papermill": {"output_path": str(run)}}}))

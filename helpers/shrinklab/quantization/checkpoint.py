@@ -38,7 +38,7 @@ def provenance(folder: Path) -> Provenance | None:
 def untouched_files(name: str, workspace: Workspace) -> list[Path]:
     """List the files that the kit wrote under this name, and that nobody has changed since. The provenance is last.
 
-    A copy of a checkpoint has none, since the workspace has no record of writing it.
+    A checkpoint that the record does not describe has none, such as a copy, or one that the user put back.
     """
     folder, record = workspace.model(name), workspace.find(name, Quantization)
     if record is None or record.output_path != name or (origin := provenance(folder)) is None:
@@ -46,7 +46,8 @@ def untouched_files(name: str, workspace: Workspace) -> list[Path]:
     present = set(ownership.entries(folder)) - set(ownership.foreign(folder, record.files))
     files = [file for file in (*origin.files, PROVENANCE) if folder / file in present]
     found = digests.of_folder(folder, [folder / file for file in files])
-    return [folder / file for file in files if found[file] == record.files[file]]
+    same = [file for file in files if found[file] == record.files[file]]
+    return [folder / file for file in same] if PROVENANCE in same else []
 
 
 def require_replaceable(folder: Path) -> None:
