@@ -28,6 +28,23 @@ def test_the_kernel_chooses_the_codes_that_the_loop_does(monkeypatch, grid, swee
     assert (codes == expected).all(1).float().mean() >= 0.85 and loss == pytest.approx(expected_loss, rel=0.01)
 
 
+def crash(*_, **__):
+    raise RuntimeError("Failed to find C compiler")
+
+
+@pytest.mark.parametrize("grid", [Grid(4, 32), Grid(8), Grid(8, floating=True)], ids=["int4", "int8", "fp8"])
+def test_a_kernel_that_fails_or_gives_other_codes_is_not_used(monkeypatch, grid):
+    stock, works = columns.gptq_quantize.gptq_block_update, columns.kernel_works.__wrapped__
+    assert works(device.current(), grid)
+    for broken in (
+        crash,
+        lambda W, U, *rest, **more: stock(W, U.tril(), *rest, **more),  # passes no error on
+        lambda W, U, Q, *_, **__: Q.fill_(torch.nan),
+    ):
+        monkeypatch.setattr(columns.gptq_quantize, "gptq_block_update", broken)
+        assert not works(device.current(), grid)
+
+
 @pytest.mark.slow
 def test_solving_granite_on_a_gpu_takes_no_launch_or_wait_for_each_column():
     counts, weight_columns = on_gpu.run("solver_launches"), 40 * (3 * 2048 + 8192)

@@ -6,22 +6,50 @@ With Q = codes * scales, column j is rounded from
     pending_j + Σ_{i<j} (W_i - Q_i) shares_ij
 """
 
+import functools
+import logging
+
 import torch
 from compressed_tensors.quantization import QuantizationArgs
 from llmcompressor.modifiers.gptq import gptq_quantize
 from torch import Tensor
 
 from shrinklab.quantization.matched.grid import Grid
+from shrinklab.runtime import memory
+
+KERNEL_COLUMNS = 256  # the most that the kernel takes
 
 
 def block_size(W: Tensor) -> int:
     """Return how many columns to round between two updates of all the rest."""
-    return 32 if W.is_cpu else 256
+    return 32 if W.is_cpu else KERNEL_COLUMNS
 
 
 def round_block_(pending: Tensor, W: Tensor, shares: Tensor, scales: Tensor, grid: Grid, errors: Tensor) -> None:
     """Replace `pending` with the codes, and `errors` with W - Q. `shares` is strictly upper triangular."""
-    (in_a_loop if W.is_cpu else in_one_kernel)(pending, W, shares, scales, grid, errors)
+    rounding = in_one_kernel if not W.is_cpu and kernel_works(W.device, grid) else in_a_loop
+    rounding(pending, W, shares, scales, grid, errors)
+
+
+@functools.cache
+def kernel_works(device: torch.device, grid: Grid) -> bool:
+    """Tell whether the kernel runs on this device, and agrees with the loop. Triton compiles it anew for each GPU."""
+    generator = torch.Generator().manual_seed(0)
+    W, shares = (torch.randn(KERNEL_COLUMNS, n, generator=generator).to(device) for n in (32, KERNEL_COLUMNS))
+    shares, scales = shares.triu_(1).div_(32), grid.covering_scales(W.T).T.expand_as(W).contiguous()
+    expected, codes = W.clone(), W.clone()
+    in_a_loop(expected, W, shares, scales, grid, torch.empty_like(W))
+    try:
+        in_one_kernel(codes, W, shares, scales, grid, torch.empty_like(W))
+    except Exception as error:
+        if memory.is_exhausted(error):
+            raise
+        logging.getLogger(__name__).warning("The GPTQ kernel failed, so the slower loop is used.", exc_info=True)
+        return False
+    if (codes - expected).nan_to_num(1).abs().clamp(max=1).mean() > 0.05:  # a few ties may fall the other way
+        logging.getLogger(__name__).warning("The GPTQ kernel gave other codes, so the slower loop is used.")
+        return False
+    return True
 
 
 def in_a_loop(pending: Tensor, W: Tensor, shares: Tensor, scales: Tensor, grid: Grid, errors: Tensor) -> None:
@@ -55,5 +83,5 @@ def in_one_kernel(pending: Tensor, W: Tensor, shares: Tensor, scales: Tensor, gr
         ),
         i1=0,
     )
-    pending.copy_(grid.round_(Q.div_(scales)))
+    grid.round_(torch.div(Q, scales, out=pending))
     torch.addcmul(W, pending, scales, value=-1, out=errors)
