@@ -77,10 +77,10 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("case", REFUSED)
-def test_a_recipe_that_is_malformed_or_that_no_server_loads_is_refused_before_any_work(with_recipe, no_work, case):
+def test_a_recipe_that_is_malformed_or_that_no_server_loads_is_refused_before_any_work(with_recipe, case):
     text, message = REFUSED[case]
     with pytest.raises(LabError, match=message):
-        quantize(with_recipe(text))
+        prepare_quantization(with_recipe(text).replace(calibration_data="./never-read.txt"))
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,9 @@ def test_a_recipe_in_s3_is_fetched_and_is_not_up_to_date_once_it_changes(setting
 
 def test_ignored_layers_keep_their_weights_and_the_checkpoint_gets_its_own_name(settings):
     plain = quantize(settings := settings.replace(method="rtn"))
-    record = quantize(settings.replace(ignore=["model.layers.0", r"re:.*\.[0-9]{1,2}\.mlp\.down_proj"]))
+    record = quantize(
+        settings.replace(method="matched", ignore=["model.layers.0", r"re:.*\.[0-9]{1,2}\.mlp\.down_proj"])
+    )
     packed = {tensor.name for tensor in model_folder.tensors(record.path) if tensor.dtype == "I8"}
     assert len(packed) == 6 and all(".1." in name and "down" not in name for name in packed)
     assert record.output_path.startswith(f"{plain.output_path}-except-") and record.bytes == record.predicted_bytes
@@ -141,9 +143,9 @@ def test_ignored_layers_keep_their_weights_and_the_checkpoint_gets_its_own_name(
         ("re:[", "not a regular expression"),
     ],
 )
-def test_an_ignore_that_means_nothing_or_splits_a_fused_layer_is_refused(settings, no_work, ignore, message):
+def test_an_ignore_that_means_nothing_or_splits_a_fused_layer_is_refused(settings, ignore, message):
     with pytest.raises(LabError, match=message):
-        quantize(settings.replace(ignore=ignore, method="rtn"))
+        prepare_quantization(settings.replace(ignore=ignore, method="rtn"))
 
 
 def test_awq_passes_over_a_scaling_whose_layers_are_all_ignored(settings):
@@ -219,6 +221,14 @@ def test_a_recipe_written_by_hand_is_up_to_date_only_if_it_is_the_kits_own(setti
 
     by_hand(settings := settings.replace(quantization_type="int4", method="gptq"), gptq)
     assert bool(prepare_quantization(settings).finished()) == is_the_kits
+
+
+def test_a_recipe_written_by_hand_that_no_server_loads_is_refused_before_the_work(settings, no_work):
+    def split(job):
+        return [QuantizationModifier(scheme="W8A8", ignore=[*job.ignore, "re:.*v_proj"])]
+
+    with pytest.raises(LabError, match="into one matrix"):
+        by_hand(settings.replace(method="rtn"), split)
 
 
 def test_a_recipe_written_by_hand_that_needs_text_is_refused_by_a_job_with_none(settings, no_work):

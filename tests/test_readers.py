@@ -15,8 +15,11 @@ from transformers import AutoTokenizer
 from shrinklab import quantize
 from shrinklab.config.schemes import SCHEMES
 from shrinklab.config.settings import Settings
+from shrinklab.errors import LabError
 from shrinklab.models.families import FAMILIES
 from shrinklab.runtime import environments, locks
+from shrinklab.runtime.kit import MATERIALS
+from shrinklab.serving import vllm_options
 
 pytestmark = pytest.mark.slow
 
@@ -55,18 +58,27 @@ def case(family="llama", scheme="int8", method="rtn", rewrite=None, **changes):
     return family, {"quantization_type": scheme, "method": method}, rewrite, {"rope_parameters": PLAIN_ROPE, **changes}
 
 
-RECIPES = itertools.product(SCHEMES, ("matched", "gptq", "awq", "rtn"))
+DENSE = [name for name, family in FAMILIES.items() if family.is_dense_llama]
+RECIPES = itertools.product(("int8", "int4", "fp8"), ("matched", "gptq", "awq", "rtn"))
+WIDE = {"hidden_size": 128, "intermediate_size": 128, "head_dim": 64, "num_hidden_layers": 1}
+# Each of these is served only from some release on, or may be.
+NEWER = {
+    **{name: {"quantization_type": name} for name, row in SCHEMES.items() if "matched" not in row.methods},
+    **{path.stem: {"recipe": path} for path in sorted((MATERIALS / "03").glob("*.yaml"))},
+    "kv-cache": {"kv_cache": "fp8", "method": "rtn"},
+}
 CASES = {
     f"{scheme}-{method}-{family}": case(family, scheme, method, as_transformers_4_saves())
-    for (scheme, method), family in zip(RECIPES, itertools.cycle(FAMILIES))
+    for (scheme, method), family in zip(RECIPES, itertools.cycle(DENSE))
 } | {
     "no-tie": case(rewrite=as_transformers_4_saves("tie_word_embeddings"), tie_word_embeddings=False),
     "no-dtype": case(rewrite=as_transformers_4_saves("torch_dtype"), rope_parameters=LLAMA3_ROPE),
-    **{f"transformers-5-{family}": case(family) for family in [*FAMILIES, "gemma2"]},
+    **{f"transformers-5-{family}": case(family) for family in [*DENSE, "gemma2"]},
     "transformers-5-llama3-rope": case(rope_parameters=LLAMA3_ROPE),
     "transformers-5-yarn": case("qwen2", rope_parameters={"rope_type": "yarn", **SCALED}),
-    "transformers-5-gemma3": case("gemma3_text", rope_parameters=GEMMA3_ROPE, num_hidden_layers=6),
+    "transformers-5-gemma3": case("gemma3_text", rope_parameters=GEMMA3_ROPE, num_hidden_layers=6, layer_types=None),
     "transformers-5-special-token": case(rewrite=with_a_special_token),
+    **{name: ("llama", recipe, None, {"rope_parameters": PLAIN_ROPE, **WIDE}) for name, recipe in NEWER.items()},
 }
 
 
@@ -83,14 +95,15 @@ def checkpoints(tmp_path_factory):
             rewrite(source)
         folder = quantize(Settings.of(**small, **recipe, model_id=source, output_path=name)).path
         ours = read.understood(folder)
-        assert ours | {"formats": None} == read.understood(source) | {"dtype": "torch.bfloat16"}, name
+        tied = {"tied": False} if "spinquant" in name else {}
+        assert ours | {"formats": None} == read.understood(source) | {"dtype": "torch.bfloat16"} | tied, name
         made[name] = folder, ours
     return made
 
 
 @pytest.fixture(scope="module", params=LOCKS, ids=lambda lock: lock.stem)
 def readings(request, checkpoints, tmp_path_factory):
-    """What one release's readers understand of each case. Their environment borrows torch from this one."""
+    """A release, and what its readers understand of each case. Their environment borrows torch from this one."""
     folder = environments.install(request.param, request.param.stem, tmp_path_factory.mktemp("uv") / "install.log")
     borrowing = f"import sys; sys.path.append({sysconfig.get_path('purelib')!r})"
     program = f"{borrowing}; import runpy; runpy.run_path({read.__file__!r}, run_name='__main__')"
@@ -99,10 +112,17 @@ def readings(request, checkpoints, tmp_path_factory):
     assert result.returncode == 0, result.stderr[-3000:]
     output = json.loads(result.stdout.splitlines()[-1])
     assert output["versions"].items() <= locks.pins(request.param).items()
-    return dict(zip(checkpoints, output["read"], strict=True))
+    release = tuple(map(int, request.param.stem.removeprefix("vllm-").split(".")))
+    return release, dict(zip(checkpoints, output["read"], strict=True))
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_an_older_vllm_reads_the_checkpoint_as_the_kit_does(checkpoints, readings, name):
-    assert "refused" not in readings[name], readings[name]["refused"]
-    assert readings[name] == checkpoints[name][1]
+def test_an_older_vllm_reads_the_checkpoint_as_the_kit_does_or_the_kit_names_a_later_one(checkpoints, readings, name):
+    (release, understood), (folder, ours) = readings, checkpoints[name]
+    try:
+        vllm_options.require_servable("custom", None, release, json.loads((folder / "config.json").read_text()))
+    except LabError as error:
+        assert name in NEWER and "or later" in str(error)
+    else:
+        assert "refused" not in understood[name], understood[name]["refused"]
+        assert understood[name] == ours

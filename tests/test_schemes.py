@@ -96,6 +96,7 @@ def made(tmp_path_factory, tiny):
     base = Settings.of(
         **SMALL, workspace=workspace, model_id=tiny(**WIDE), num_calibration_samples=8, eval_tasks="none"
     )
+    base = base.replace(min_top1_agreement=0.4)  # a random model's top tokens are nearly tied; its KL is checked
     return functools.cache(lambda name: (settings := base.replace(**CASES[name]), quantize(settings)))
 
 
@@ -187,6 +188,12 @@ def test_tokens_that_reach_a_layer_with_no_batch_dimension_each_get_their_own_sc
     record = quantize(settings.replace(quantization_type="fp8", method="rtn"))
     layer, x = cached_model.load(record.path).model.layers[0].mlp.up_proj, torch.randn(3, 64)
     torch.testing.assert_close(layer(x)[:1], layer(x[:1]))
+
+
+def test_the_job_says_what_serves_the_checkpoint_before_the_work(settings, capsys):
+    quantize(settings.replace(quantization_type="nvfp4a16", method="rtn"))
+    before, _ = capsys.readouterr().err.split("Quantizing to", 1)
+    assert "vLLM serves nvfp4a16 from 0.10 and before 0.16 on GPUs of capability 8.0 or above; from 0.16" in before
 
 
 def test_blocks_that_do_not_divide_the_model_are_refused_with_the_types_that_fit(settings):

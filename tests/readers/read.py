@@ -13,16 +13,21 @@ from compressed_tensors.config import CompressionFormat
 from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig
 
 TEXT = "In 1874 the river, they said, ran dry.<tool>\n\n  Twice!</s>"
-NUMBER_FORMAT = {"num_bits", "type", "symmetric", "strategy", "group_size", "dynamic"}
+NUMBER_FORMAT = {"num_bits", "type", "symmetric", "strategy", "group_size", "block_structure", "dynamic"}
+
+
+def number_format(stored):
+    return QuantizationArgs.model_validate(stored).model_dump(mode="json", include=NUMBER_FORMAT, exclude_none=True)
 
 
 def number_formats(quantization):
     CompressionFormat(quantization["format"])
     QuantizationConfig.model_validate(quantization)
+    groups = {**quantization["config_groups"], "model": quantization}
     return {
-        f"{name} {part}": QuantizationArgs.model_validate(group[part]).model_dump(mode="json", include=NUMBER_FORMAT)
-        for name, group in quantization["config_groups"].items()
-        for part in ("weights", "input_activations")
+        f"{name} {part}": number_format(group[part])
+        for name, group in groups.items()
+        for part in ("weights", "input_activations", "kv_cache_scheme")
         if group.get(part)
     }
 

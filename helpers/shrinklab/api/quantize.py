@@ -49,12 +49,16 @@ def prepare_quantization(settings: Settings | None = None, /, **keywords: Any) -
     with workspace.quiet():
         file = Path(reader.local(address)).expanduser() if address else None
         plan = make_plan(settings.recipe, source, file)
+        if plan.variant != plan.quantization_type:
+            from shrinklab.quantization.targets import require_servable
+
+            require_servable(source, settings.recipe, plan, file)
     if plan.needs_text:
         with workspace.step("Reading the calibration text"):
             text = reader.calibration(settings.calibration)
 
-    def report() -> None:
-        refresh_report(name, workspace)
+    def report(saved: str) -> None:
+        refresh_report(saved, workspace)
         report_progress(settings, Quantization.stage)
 
     name_for = partial(taken_names.name_at_saving, settings, wanted, name)

@@ -18,14 +18,17 @@ from shrinklab.storage.atomic import read_json
 
 
 def complete(model: Any, folder: Path) -> Any:
-    """Give a decompressed model its own dtype throughout, scales for each token, and its online transforms."""
+    """Give a decompressed model one dtype, a server's scales for activations, and its online transforms."""
     config = read_json(folder / "config.json").get("quantization_config") or {}
     dtype = model.get_input_embeddings().weight.dtype
     for layer in model.modules():
         if isinstance(layer, nn.Linear) and (scheme := getattr(layer, "quantization_scheme", None)):
             layer.weight.data = layer.weight.data.to(dtype)  # 4-bit floats always decompress to bfloat16
-            if scheme.input_activations and scheme.input_activations.strategy == "token":
+            strategy = scheme.input_activations and scheme.input_activations.strategy
+            if strategy == "token":
                 _scale_each_token(layer)
+            elif strategy == "tensor_group":  # implied by NVFP4, and left out of config.json for older readers
+                scheme.input_activations.scale_dtype = torch.float8_e4m3fn
     if online := formats.online_transforms(config.get("transform_config")):
         groups = config["transform_config"]["config_groups"]
         kept = {name: group | {"apply": [a for a in group["apply"] if a in online]} for name, group in groups.items()}

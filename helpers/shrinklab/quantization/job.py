@@ -46,7 +46,7 @@ class Job:
         text: CalibrationText | None,
         name: str,
         workspace: Workspace,
-        after_saving: Callable[[], None] = lambda: None,
+        after_saving: Callable[[str], None] = lambda _: None,
         name_for: Callable[[Plan], str] | None = None,
         recipe_file: Path | None = None,
     ) -> None:
@@ -105,17 +105,16 @@ class Job:
         with self.workspace.step("Loading the model"):
             import torch
 
-            from shrinklab.models import layers, loading
-            from shrinklab.quantization import layer_formats, own_recipes
+            from shrinklab.models import loading
+            from shrinklab.quantization import own_recipes
+            from shrinklab.quantization.targets import Targets
 
             # `matched` converts one block at a time to float32 by itself.
             self.model = loading.load_for_quantizing(
                 self.source.path, "auto" if self.plan.method == "matched" else None
             )
-            self._protected = layers.to_ignore(self.model)
-            self._asked = layer_formats.named_layers(self.model, self.plan.ignore)
-            self.ignore = list(dict.fromkeys(self._protected + self._asked))
-            config = own_recipes.quantizers(self.recipe())[-1].resolved_config
+            self._targets = Targets(self.model, self._recipe, self.plan, self._file)
+            config, self.ignore = own_recipes.quantizers(self.recipe())[-1].resolved_config, self._targets.ignore
             self.scheme, self.kv_cache_scheme = next(iter(config.config_groups.values())), config.kv_cache_scheme
             items: Any = [
                 {"input_ids": torch.tensor(r), "attention_mask": torch.ones(len(r)).long()} for r in self.rows
@@ -127,13 +126,7 @@ class Job:
 
     def recipe(self) -> list[Any]:
         """Return fresh modifiers that carry out the settings on the loaded model."""
-        from shrinklab.quantization import own_recipes, recipes
-
-        if not self._file:
-            return recipes.build_recipe(self.plan, list(dict.fromkeys(self._protected + self._asked)), self.family)
-        head = self.model.get_output_embeddings()  # which the file may quantize
-        kept = [name for name in self._protected if self.model.get_submodule(name) is not head]
-        return own_recipes.read(self._recipe, self._file, kept + self._asked)
+        return self._targets.modifiers()
 
     @contextmanager
     def running(self, recipe: Any = None) -> Iterator[None]:
@@ -166,8 +159,7 @@ class Job:
         from shrinklab.quantization import runs
 
         with self.workspace.quiet():
-            planned = runs.Planned(self._recipe, self._inputs, self.recipe(), self._protected, self._asked)
-            return runs.check(self.model, modifiers, planned)
+            return runs.check(self.model, modifiers, self._targets, self._inputs)
 
     def save(self) -> Quantization:
         """Write the checkpoint of a finished run, check it, and record it. An older one stays until then."""
@@ -195,7 +187,7 @@ class Job:
             say(f"This recipe is your own, so its model is {name}. To evaluate and upload it, set output_path to that.")
         if device.has_gpu():
             self._leave_the_gpu()
-        self._after_saving()
+        self._after_saving(name)
         return record
 
     def _leave_the_gpu(self) -> None:

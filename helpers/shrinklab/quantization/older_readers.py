@@ -40,6 +40,17 @@ def _model_config(config: JsonObject) -> JsonObject:
         weights = group.get("weights") or {}
         if weights.get("actorder") and weights.get("strategy") != "group":
             del weights["actorder"]
+        # 0.12, which vLLM 0.13 has, refuses these keys. Only the MX formats, which it lacks, do not imply them.
+        for part in filter(None, (weights, group.get("input_activations"))):
+            if part.get("scale_dtype") != "torch.uint8":
+                for key in ("scale_dtype", "zp_dtype"):
+                    if part.get(key):
+                        del part[key]
+    if text := config.get("text_config"):
+        config["text_config"] = _rope_for_transformers_4(text.get("rope_parameters") or {}) | text
+    if config.get("model_type") == "granitemoehybrid" and (kinds := config.get("layer_types")):
+        older = {"linear_attention": "mamba", "full_attention": "attention"}  # transformers 5 reads both spellings
+        config["layer_types"] = [older.get(kind, kind) for kind in kinds]
     return _rope_for_transformers_4(config.get("rope_parameters") or {}) | config
 
 
@@ -50,7 +61,7 @@ def _rope_for_transformers_4(rope: JsonObject) -> JsonObject:
         local = {"rope_local_base_freq": sliding["rope_theta"]} if "rope_theta" in sliding else {}
         return _rope_for_transformers_4(rope["full_attention"]) | local
     keys: JsonObject = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
-    if rope.get("rope_type", "default") != "default":
+    if rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
         keys["rope_scaling"] = {name: value for name, value in rope.items() if name not in keys}
     return keys
 

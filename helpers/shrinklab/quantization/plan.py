@@ -78,8 +78,6 @@ def _method(scheme: Scheme, recipe: RecipeConfig, source: SourceModel) -> tuple[
         return best, f"`matched` has no grid for {scheme.name}, which gets the best stock method for it: {best}."
     if recipe.method in ("matched", "gptq") and source.model_type not in families.FAMILIES:
         return "gptq", f"A {source.model_type} model gets stock GPTQ, with no smoothing."
-    if recipe.method == "matched" and recipe.ignore:
-        return "gptq", "`matched` fits whole blocks, so a model with ignored layers gets stock GPTQ."
     return recipe.method, ""
 
 

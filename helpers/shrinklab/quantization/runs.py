@@ -10,28 +10,17 @@ from torch import nn
 
 from shrinklab import compat
 from shrinklab.config.formats import ONLINE_TRANSFORMS, since
-from shrinklab.config.recipe import RecipeConfig
 from shrinklab.errors import LabError, first_line
 from shrinklab.models import layers
 from shrinklab.models.families import FAMILIES
 from shrinklab.quantization import contents, layer_formats, own_recipes, recipes
 from shrinklab.quantization.plan import TUNING
 from shrinklab.quantization.reuse import Inputs
+from shrinklab.quantization.targets import Targets
 from shrinklab.records.model import Plan, label_of
 from shrinklab.runtime import memory
 from shrinklab.runtime.digests import fingerprint
 from shrinklab.runtime.progress import Progress
-
-
-@dataclass(frozen=True)
-class Planned:
-    """What the settings ask of one loaded model."""
-
-    settings: RecipeConfig
-    inputs: Inputs
-    modifiers: list[Any]
-    protected: list[str]  # the layers that a server keeps in 16 bits
-    ignored: list[str]  # those that the `ignore` setting names
 
 
 @dataclass(frozen=True)
@@ -54,38 +43,44 @@ class Run:
         if (family := FAMILIES.get(self.inputs.source.model_type)) and family.vllm_since > (0, 0):
             needed.append(since(family.vllm_since, f"a quantized {family.name}"))
         lines = [feature.summary() for feature in needed]
-        if ONLINE_TRANSFORMS in needed:
+        if self.needs_a_server:
             lines.append("transformers does not compute those, and would load a model that answers badly.")
         return " ".join(lines)
+
+    @property
+    def needs_a_server(self) -> bool:
+        return ONLINE_TRANSFORMS in layer_formats.features(self.modifiers, self.formats)
 
     def finished(self, seconds: float) -> "Run":
         return replace(self, seconds=seconds)
 
 
-def check(model: Any, modifiers: list[Any], planned: Planned) -> Run:
-    """Work out what these modifiers make of the model, and refuse them if no server could load that."""
+def check(model: Any, modifiers: list[Any], targets: Targets, inputs: Inputs) -> Run:
+    """Work out what these modifiers make of the model, and refuse them if no server could load that.
+
+    `inputs` are those of the job. A recipe written by hand gets a plan of its own.
+    """
     own_recipes.require_sound(modifiers)
-    formats, inputs = layer_formats.assign(model, modifiers, planned.protected), planned.inputs
-    if (spelled := recipes.spelled_out(modifiers)) == recipes.spelled_out(planned.modifiers):
+    formats = layer_formats.assign(model, modifiers, targets.protected)
+    if (spelled := recipes.spelled_out(modifiers)) == recipes.spelled_out(targets.modifiers()):
         return Run(modifiers, inputs, formats)
     plan, _ = contents.describe_recipe(modifiers)
     if plan.calibrated and not inputs.rows:
         raise LabError("This recipe needs calibration text, and the job has none. Set method to gptq, and start again.")
-    if _is_another_method(model, plan, set(formats), planned) and not layer_formats.transforms(modifiers):
+    if _is_another_method(model, plan, set(formats), targets, inputs.plan) and not layer_formats.transforms(modifiers):
         plan = plan.replace(ignore=inputs.plan.ignore)
     else:
         plan = plan.replace(recipe=label_of(plan.quantization_type, spelled))
     return Run(modifiers, replace(inputs, plan=plan, own_recipe=fingerprint(spelled)), formats)
 
 
-def _is_another_method(model: Any, plan: Plan, quantized: set[str], planned: Planned) -> bool:
+def _is_another_method(model: Any, plan: Plan, quantized: set[str], targets: Targets, asked: Plan) -> bool:
     """Tell whether a recipe written by hand gives the planned layers the planned type, and keeps to the settings."""
-    asked = planned.inputs.plan
     linear = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    given = planned.settings.model_fields_set & {"method", *TUNING}
+    given = targets.settings.model_fields_set & {"method", *TUNING}
     return (
         plan.replace(ignore=asked.ignore).variant == asked.variant
-        and quantized == linear - {*planned.protected, *planned.ignored}
+        and quantized == linear - set(targets.ignore)
         and all((getattr(plan, name) or None) == (getattr(asked, name) or None) for name in given)
     )
 

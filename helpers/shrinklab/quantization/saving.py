@@ -41,7 +41,8 @@ def save(model: Any, base: SourceModel, run: Run, calibration: Calibration | Non
     plan = run.plan.replace(quantization_type=described.quantization_type)
     versions = kit.versions(*WRITERS)
     origin = Origin(base=base.identity, plan=plan, contents=found, calibration=calibration, versions=versions)
-    write_text(folder / MODEL_CARD, model_card(origin, run.serving))
+    runtimes = run.serving if run.needs_a_server else f"{run.serving} {stored_names.how_to_load(folder)}"
+    write_text(folder / MODEL_CARD, model_card(origin, runtimes))
     names = [path.relative_to(folder).as_posix() for path in digests.visible_files(folder)]
     write_json(folder / PROVENANCE, Provenance(**dict(origin), files=names).model_dump(mode="json"))
     return predicted
