@@ -71,6 +71,13 @@ def test_keeping_experts_quantized_is_needed(experts_folder):
     assert loading.load_model(experts_folder).model.layers[0].mlp.experts[0].up_proj.quantization_scheme
 
 
+def test_transformers_reads_experts_is_needed(tiny):
+    """tests/test_families.py holds its answers to what transformers really does."""
+    packed = ["experts.0.up_proj.weight_packed"]
+    assert compat.transformers_reads_experts(loading.load_config(tiny("mixtral")), packed)
+    assert not compat.transformers_reads_experts(loading.load_config(tiny("granitemoe")), packed)
+
+
 def test_describe_unpacked_experts_is_needed(experts_folder):
     from transformers import AutoModelForCausalLM
 
