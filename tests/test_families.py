@@ -60,7 +60,7 @@ def test_a_family_is_quantized_evaluated_and_uploaded_with_its_processors_files(
     assert (family in record.plan.note) == (family in WITHOUT_A_ROW)
     assert record.bytes == pytest.approx(download(settings).predicted_bytes["int8"], rel=0.002)
     evaluation = evaluate(settings)
-    assert evaluation.passed and 0 < evaluation.closeness.kl < 0.006
+    assert evaluation.verdict.passed and 0 < evaluation.closeness.kl < 0.006
     upload(settings)
     assert folders.require_complete(s3, record.output_path).digests.items() >= record.files.items()
     for path in tiny(family).glob("*processor_config.json"):

@@ -1,6 +1,7 @@
 """Run the stages on the simulated GPU with a small model, and print what happened as JSON.
 
 python -m rigs.gpu_scenarios stages|notebooks SETTINGS_AS_JSON [NOTEBOOK...]
+python -m rigs.gpu_scenarios jobs SETTINGS_AS_JSON_BY_CARD_AND_CASE
 """
 
 from rigs import simulated_gpu as gpu  # isort: skip
@@ -16,6 +17,7 @@ import torch
 from lm_eval.api.instance import Instance
 
 import shrinklab
+from benchmarks.granite import GRANITE
 from shrinklab.evaluation import cached_model, scorer
 from shrinklab.models import loading
 from shrinklab.runtime import device, digests, kit
@@ -94,8 +96,6 @@ def batches(given):
 def memory_lines():
     from shrinklab.workflows import check_memory, preflight
 
-    from rigs.granite_shapes import GRANITE  # isort: skip
-
     settings = shrinklab.Settings.of(profile="workshop", quantization_type="int4")
     work = check_memory.Workload(settings.recipe, settings.calibration, settings.evaluation)
     size, config = preflight.ModelSize(bytes=1), GRANITE | {"model_type": "granite"}
@@ -114,6 +114,11 @@ def stages(given):
         changes = {"quantization_type": scheme, "method": method, "workspace": f"{given['workspace']}-{card}"}
         results[case] = job(getattr(gpu, card), given | changes)
     return results | {"streams": streams(given), "batches": batches(given), "memory": memory_lines()}
+
+
+def jobs(cases):
+    """Quantize and evaluate with each case's settings, on the card that its name starts with."""
+    return {case: job(getattr(gpu, case.split()[0]), given) for case, given in cases.items()}
 
 
 def notebooks(given, *numbers):
@@ -140,5 +145,7 @@ def notebooks(given, *numbers):
 
 if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):
-        outcome = {"stages": stages, "notebooks": notebooks}[sys.argv[1]](json.loads(sys.argv[2]), *sys.argv[3:])
+        outcome = {"stages": stages, "jobs": jobs, "notebooks": notebooks}[sys.argv[1]](
+            json.loads(sys.argv[2]), *sys.argv[3:]
+        )
     print(json.dumps(outcome))

@@ -1,6 +1,8 @@
 """Measure the stages at Granite 3.2 2B's shapes on the simulated GPU, with no values. Prints the peaks as JSON.
 
-    python -m rigs.granite_shapes FOLDER CARD TYPE
+    python -m rigs.granite_shapes FOLDER CARD TYPE [MODEL_TYPE]
+
+A model type gives the shapes of a model of that family with 2 to 3 billion parameters. Every token takes one expert.
 
 The weights are sparse files of zeros. Every block takes the same memory, so `matched` is stopped after its first;
 the prompt's pass is a generation's peak, so answers are stopped after two tokens.
@@ -21,40 +23,44 @@ import torch
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
 from lm_eval.api.instance import Instance
-from transformers import AutoModelForCausalLM, GraniteConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from benchmarks.granite import GRANITE
 from shrinklab.config.schemes import SCHEMES
 from shrinklab.config.settings import Settings
 from shrinklab.evaluation import cached_model, closeness, scorer
-from shrinklab.models import loading
-from shrinklab.quantization.matched import blocks
+from shrinklab.models import experts, layers, loading
+from shrinklab.quantization.matched.fitter import Fitter
 from shrinklab.quantization.matched.modifier import MatchedModifier
 from shrinklab.runtime import device
 from shrinklab.workflows import check_memory
 
-GRANITE = {
-    "num_hidden_layers": 40,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 49155,
-    "tie_word_embeddings": True,
-    "max_position_embeddings": 131072,
+GRANITE_4 = {"vocab_size": 100352, "mamba_n_heads": 64, "mamba_d_head": 64, "mamba_d_state": 128}
+GRANITE_4 |= {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 8192}
+GRANITE_MOE = {"num_hidden_layers": 32, "hidden_size": 1536, "intermediate_size": 512, "num_attention_heads": 24}
+QWEN_3_5 = {"num_hidden_layers": 24, "intermediate_size": 6144, "num_attention_heads": 8, "num_key_value_heads": 2}
+SHAPES = {
+    "granite": GRANITE,
+    "granitemoehybrid": GRANITE | GRANITE_4 | {"layer_types": (["mamba"] * 9 + ["attention"]) * 4},
+    "granitemoe": GRANITE | GRANITE_MOE | {"num_local_experts": 40, "num_experts_per_tok": 8},
+    "qwen3_5_text": GRANITE | QWEN_3_5 | {"vocab_size": 248320, "head_dim": 256, "linear_num_value_heads": 16},
 }
 PROMPT_TOKENS = 1500  # allowed for the longest five-shot GSM8K prompt
 STORED = {torch.bfloat16: "BF16", torch.int8: "I8", torch.int32: "I32", torch.int64: "I64"}
 STORED[torch.float8_e4m3fn] = "F8_E4M3"
 
 
-def write_model(folder, preset=None):
+def write_model(folder, model_type, preset=None):
     """Write a checkpoint that takes no disk. Only the shapes that packed layers store have values."""
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(GraniteConfig(**GRANITE), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(model_type, **SHAPES[model_type]), dtype=torch.bfloat16
+        )
     model.config.save_pretrained(folder)
     if preset:
+        experts.unstack(model)
         groups = {"group_0": preset_name_to_scheme(preset, ["Linear"])}
-        apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
+        apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=layers.to_ignore(model)))
         compressor = ModelCompressor.from_pretrained_model(model)
         compressor.compress_model(model)
         compressor.update_config(folder)
@@ -82,17 +88,18 @@ class FirstBlockDone(Exception):
 
 
 def quantize(folder, preset, calibration):
-    model, modifier = loading.load_model(folder, "auto"), MatchedModifier(scheme=preset, ignore=["lm_head"])
+    model = loading.load_for_quantizing(folder, "auto")
+    modifier = MatchedModifier(scheme=preset, ignore=layers.to_ignore(model))
     modifier.initialize_quantization(model)
-    stock = blocks._SublayerFitter.__init__
+    stock = Fitter.__init__
 
-    def start(self, block, working, sublayer, index, *rest):
+    def start(self, run, block, sublayer, index):
         if index:
             raise FirstBlockDone
-        stock(self, block, working, sublayer, index, *rest)
+        stock(self, run, block, sublayer, index)
 
     rows = [torch.arange(calibration.max_seq_length)] * calibration.num_calibration_samples
-    with patch.object(blocks._SublayerFitter, "__init__", start), contextlib.suppress(FirstBlockDone):
+    with patch.object(Fitter, "__init__", start), contextlib.suppress(FirstBlockDone):
         modifier.fit(model, rows)
 
 
@@ -107,10 +114,11 @@ def evaluate(folder):
     scorer.SharedPrefixLM(model, tokenizer).generate_until(requests)
 
 
-def main(folder, card_name, quantization_type):
+def main(folder, card_name, quantization_type, model_type="granite"):
     card, preset = getattr(gpu, card_name), SCHEMES[quantization_type].preset
     settings = Settings.of(profile="workshop", quantization_type=quantization_type)
-    base, quantized = write_model(Path(folder) / "base"), write_model(Path(folder) / "quantized", preset)
+    base = write_model(Path(folder) / "base", model_type)
+    quantized = write_model(Path(folder) / "quantized", model_type, preset)
     work = check_memory.Workload(settings.recipe, settings.calibration, settings.evaluation)
     config, results = json.loads((base / "config.json").read_text()), {}
     stages = {

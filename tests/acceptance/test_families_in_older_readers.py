@@ -1,0 +1,34 @@
+"""The readers in an older vLLM that serves a family must understand its checkpoints as the kit's own libraries do."""
+
+import kit
+import pytest
+from conftest import SMALL
+from family_checks import WITH_A_ROW
+from readers import read
+from test_readers import readings  # noqa: F401
+from transformers import AutoTokenizer
+
+from shrinklab import quantize
+from shrinklab.models.families import FAMILIES
+
+pytestmark = pytest.mark.slow
+CHANGES = {"granitemoehybrid": {"position_embedding_type": "rope"}}
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    made, root = {}, tmp_path_factory.mktemp("readers")
+    for family in WITH_A_ROW:
+        source = kit.make_model(root / family, family, **CHANGES.get(family, {}))
+        AutoTokenizer.from_pretrained(source).save_pretrained(source)  # some families get their own word splitting
+        folder = quantize(**SMALL, workspace=root / "workspace", model_id=source, method="rtn", output_path=family).path
+        made[family] = folder, read.understood(folder)
+    return made
+
+
+@pytest.mark.parametrize("family", WITH_A_ROW)
+def test_an_older_vllm_that_has_the_family_reads_it_as_the_kit_does(request, checkpoints, readings, family):  # noqa: F811
+    release = tuple(map(int, request.node.callspec.params["readings"].stem.removeprefix("vllm-").split(".")))
+    if release < FAMILIES[family].vllm_since and "does not recognize this architecture" in str(readings[family]):
+        return
+    assert readings[family] == checkpoints[family][1]
