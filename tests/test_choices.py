@@ -127,3 +127,10 @@ def test_the_settings_file_may_be_edited_or_deleted(start):
     assert start("04").run(method="auto").recipe.method == "matched"
     file.unlink()
     assert start("05").run().given().keys() == {"workspace"}
+
+
+def test_a_later_cells_variable_is_no_parameter(start):
+    kernel = start("03")
+    kernel.run(method=None)
+    kernel.shell.user_ns["method"] = "rtn"
+    assert parameters.read("03").recipe.method == "matched"

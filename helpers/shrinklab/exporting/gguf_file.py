@@ -71,7 +71,7 @@ def _tensors(folder: Path, config: Any) -> Iterator[tuple[str, Converted]]:
         expected = AutoModelForCausalLM.from_config(config).state_dict()
     if config.tie_word_embeddings and "lm_head" not in layers:
         del expected["lm_head.weight"]
-    _account_for_others(layers, set(expected))
+    left_out = _left_out(layers, set(expected))
     for name, model_tensor in expected.items():
         layer, _, part = name.rpartition(".")
         if part == "weight":
@@ -80,9 +80,12 @@ def _tensors(folder: Path, config: Any) -> Iterator[tuple[str, Converted]]:
             yield name, gguf_weights.unquantized(name, layers[layer][part], model_tensor.shape)
         else:
             raise LabError(f"The files lack {name}. Fetch or make the model again.")
+    if left_out:
+        say(f"Left out of the GGUF, since llama.cpp does not read them: {listed(left_out)}.")
 
 
-def _account_for_others(layers: dict[str, dict[str, torch.Tensor]], expected: set[str]) -> None:
+def _left_out(layers: dict[str, dict[str, torch.Tensor]], expected: set[str]) -> list[str]:
+    """List the stored tensors that llama.cpp can do without. Refuses any other that the config does not call for."""
     left_out, modules = [], ("model.layers.", *(f"{name.rpartition('.')[0]}." for name in expected))
     for layer, parts in layers.items():
         is_weighted = f"{layer}.weight" in expected
@@ -96,8 +99,7 @@ def _account_for_others(layers: dict[str, dict[str, torch.Tensor]], expected: se
                     "came with these weights, or serve the model with vLLM."
                 )
             left_out.append(f"each {part}" if part in NOT_NEEDED else name)
-    if left_out:
-        say(f"Left out of the GGUF, since llama.cpp does not read them: {listed(sorted(set(left_out)))}.")
+    return sorted(set(left_out))
 
 
 def _head_size(config: Any) -> int:

@@ -125,6 +125,8 @@ def _read_cells() -> None:
     nodes = (node for cell in (*own[-1:], *injected) for node in ast.walk(ast.parse(cell)))
     names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     parameters = {name: namespace[name] for name in sorted(names) if namespace.get(name) is not None}
+    if len(cells) == _notebook.cells_run:  # a later cell may have used a name such as `recipe` for something else
+        parameters = _notebook.parameters
     _notebook.in_browser = interactive()
     if _notebook.in_browser:
         _apply_cell(parameters)
