@@ -96,9 +96,9 @@ class Scheme(Feature):
         return [size for size in self.group_sizes if size in group_sizes]
 
 
-# Wide enough for a sound checkpoint of a 135M model, which suffers most. docs/benchmarks.md has the measurements.
+# max_kl lies between the good and the bad checkpoints of three sizes of model. docs/evaluation.md has the measurements.
 _EIGHT_BITS = Limits(max_kl=0.08, min_top1_agreement=0.85, max_perplexity_ratio=1.10, max_score_drop=0.05)
-_FOUR_BITS = Limits(max_kl=0.40, min_top1_agreement=0.65, max_perplexity_ratio=1.50, max_score_drop=0.10)
+_FOUR_BITS = Limits(max_kl=0.22, min_top1_agreement=0.65, max_perplexity_ratio=1.25, max_score_drop=0.10)
 _FOUR_BIT_ACTIVATIONS = Limits(max_kl=0.80, min_top1_agreement=0.55, max_perplexity_ratio=2.2, max_score_drop=0.15)
 _STOCK = ("gptq", "awq", "rtn")  # `matched` has no grid for these formats
 _ROWS = (

@@ -18,7 +18,7 @@ def require_made_from(checkpoint: Checkpoint, source: SourceModel) -> None:
     if checkpoint.base.digest != source.digest:
         raise LabError(
             f"{checkpoint.output_path} was made from {checkpoint.base.model_id}, and {source.model_id} holds other "
-            "files. Set model_id to its base, or quantize again."
+            "files. Set model_id to its base, or quantize these under another output_path."
         )
 
 
