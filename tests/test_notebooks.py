@@ -31,7 +31,7 @@ def lab(tmp_path_factory):
     """One rehearsal, as a class would have it: from a prefetch cache, with the Hub off and an empty cache."""
     root = tmp_path_factory.mktemp("lab")
     (root / "prefetched").mkdir()
-    short = {"num_calibration_samples": 16, "max_seq_length": 128, "num_heldout_samples": 4, "eval_tasks": "none"}
+    short = {"num_calibration_samples": 16, "max_seq_length": 128, "num_heldout_samples": 8, "eval_tasks": "none"}
     kit.command(
         "prefetch", *kit.flags(workspace=root / "instructor", prefetched=root / "prefetched", method="rtn", **short)
     )
@@ -72,7 +72,7 @@ def lab(tmp_path_factory):
         ("06", ["kind: InferenceService", "assistant", "Q8_0", "Stopped."]),
         ("07", ["1890", "HTTP 400", "memory: 4Gi"]),
         ("08", ["Under load, on llama.cpp", "Results: s3://models/results/"]),
-        ("09", ["than the default on unseen text", "kl"]),
+        ("09", ["on unseen text: KL", "kl"]),
         ("10", ["killed", "its retry gave the same bytes"]),
         ("11", ["granite-int8-pipeline", "quantization_pipeline.yaml"]),
     ],

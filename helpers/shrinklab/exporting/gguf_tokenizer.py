@@ -78,7 +78,8 @@ def _add_vocabulary(writer: gguf.GGUFWriter, description: JsonObject, size: int)
 def _steps(part: JsonObject | None) -> list[JsonObject]:
     """List the steps of a normalizer or a pre-tokenizer."""
     if part and part["type"] == "Sequence":
-        return [step for each in part.get("normalizers", part.get("pretokenizers", [])) for step in _steps(each)]
+        inner = [*part.get("normalizers", ()), *part.get("pretokenizers", ())]
+        return [step for each in inner for step in _steps(each)]
     return [part] if part else []
 
 
