@@ -8,17 +8,19 @@ from family_checks import WITH_A_ROW, WITHOUT_A_ROW, assert_loads_whole_and_clos
 from rigs import on_gpu
 
 from shrinklab import evaluate, quantize
+from shrinklab.config.schemes import SCHEMES
 
 pytestmark = pytest.mark.slow
 EMPTY = 1000  # bytes: a few scalars outlive their use on the simulated device
 GIVEN = SMALL | {"num_calibration_samples": 20, "eval_tasks": "none"}
 LOOSE = {"max_kl": 1, "min_top1_agreement": 0, "max_perplexity_ratio": 2}  # a random model's tokens are all near ties
 RUNS = [(family, scheme) for family in WITH_A_ROW + WITHOUT_A_ROW for scheme in ("int4", "fp8")]
-WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32}
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64}
 ON_A_GPU = {
     "L4 qwen3_moe int4": ("qwen3_moe", {}, {"quantization_type": "int4"}),
     "T4 granitemoehybrid int8": ("granitemoehybrid", {}, {}),
     "L4 qwen3_5_moe fp8": ("qwen3_5_moe", {}, {"quantization_type": "fp8"}),
+    "L4 granitemoe, streams on the host": ("granitemoe", {}, {"quantization_type": "int4"}),
     "L4 gemma3 int8": ("gemma3", {}, {}),
     "T4 qwen2_5_vl int4": ("qwen2_5_vl", {}, {"quantization_type": "int4"}),
     "L4 mixtral gptq": ("mixtral", {}, {"method": "gptq"}),
@@ -26,7 +28,8 @@ ON_A_GPU = {
     "L4 kv_cache": ("llama", {}, {"kv_cache": "fp8"}),
     **{
         f"L4 {name}": ("llama", WIDE, {"quantization_type": name})
-        for name in ("fp8-block", "nvfp4", "nvfp4a16", "mxfp4")
+        for name, row in SCHEMES.items()
+        if "matched" not in row.methods
     },
 }
 

@@ -118,7 +118,12 @@ def stages(given):
 
 def jobs(cases):
     """Quantize and evaluate with each case's settings, on the card that its name starts with."""
-    return {case: job(getattr(gpu, case.split()[0]), given) for case, given in cases.items()}
+    results, histc = {}, torch.histc  # transformers counts experts' tokens in integers, as only CUDA's kernel can
+    with patch("torch.histc", lambda values, **options: histc(values.float(), **options)):
+        for case, given in cases.items():
+            with patch("shrinklab.models.footprint.USABLE", 0 if "streams on the host" in case else 0.9):
+                results[case] = job(getattr(gpu, case.split()[0]), given)
+    return results
 
 
 def notebooks(given, *numbers):
