@@ -49,7 +49,7 @@ def test_old_results_are_not_passed_off_under_new_settings(evaluated, tiny):
     with pytest.raises(LabError, match="made with method matched"):
         evaluate(evaluated.replace(method="rtn"))
     with pytest.raises(LabError, match="made with model_id"):
-        evaluate(evaluated.replace(model_id=tiny("qwen2")))
+        evaluate(evaluated.replace(model_id=tiny("qwen2"), output_path="tiny-int8"))
     with pytest.raises(LabError, match="notebook 03_quantize.*tiny-int8"):
         evaluate(evaluated.replace(quantization_type="int4"))
 

@@ -23,7 +23,7 @@ def test_a_new_scheme_is_predicted_quantized_judged_and_stored(settings, s3, mon
     monkeypatch.setitem(schemes.SCHEMES, row.name, row)
     settings = settings.replace(quantization_type=row.name.upper(), eval_tasks="none")
     record = shrinklab.quantize(settings)
-    assert (record.output_path, record.plan.method) == (f"tiny-{row.name}", "matched")
+    assert (record.output_path, record.plan.method) == (f"{settings.model.base_name}-{row.name}", "matched")
     assert record.bytes == pytest.approx(shrinklab.download(settings).predicted_bytes[row.name], rel=0.005)
     assert shrinklab.evaluate(settings).verdict.limits == row.limits and shrinklab.upload(settings).verdict.passed
     with pytest.raises(LabError, match=f"GGUF has no type for {row.name}"):

@@ -80,11 +80,11 @@ def recipe_search(source: SourceModel, recipe: RecipeConfig, calibration_rows: i
 def _group_sizes(source: SourceModel, plan: Plan, max_size_ratio: float | None) -> list[str]:
     """List the group sizes that keep the model within the budget, and refuse a budget that none does."""
     scheme, weights = SCHEMES[plan.quantization_type], model_folder.loaded_tensors(source.path)
-    layers = (tensor.name.removesuffix(".weight") for tensor in weights)
-    ignored = [layer for layer in layers if is_named(layer, plan.ignore)]
+    rest = [tensor for tensor in weights if not is_named(tensor.name.removesuffix(".weight"), plan.ignore)]
+    ignored_bytes = sum(tensor.bytes for tensor in weights) - sum(tensor.bytes for tensor in rest)
 
     def ratio(group_size: int | None) -> float:
-        return model_folder.predicted_bytes(weights, scheme, group_size, ignored) / source.bytes
+        return (model_folder.predicted_bytes(rest, scheme, group_size) + ignored_bytes) / source.bytes
 
     budget = max_size_ratio or SIZE_ALLOWANCE * ratio(plan.group_size)
     sizes: list[int | None] = [*scheme.fitting(source.group_sizes)] or [plan.group_size]
