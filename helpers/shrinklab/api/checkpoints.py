@@ -28,7 +28,7 @@ def matching_checkpoint(settings: Settings, workspace: Workspace) -> Checkpoint:
     for key, differs, value in (
         ("kv_cache", plan.kv_cache != recipe.kv_cache, plan.kv_cache),
         ("ignore", set(plan.ignore) != set(recipe.ignored_layers), ",".join(plan.ignore)),
-        ("recipe", "recipe" in given and plan.recipe != recipe.recipe_label(), plan.recipe),
+        ("recipe", "recipe" in given and plan.recipe != recipe.variant, plan.recipe),
     ):
         if differs and key in given:
             made_with[key] = value or "auto"

@@ -92,7 +92,7 @@ def disagreements(settings: Settings, origin: Origin) -> dict[str, object]:
         del made_with[name]
     if origin.plan.note:  # the method was changed to suit the model
         del made_with["method"]
-    if settings.recipe.recipe:  # it stands in place of the others
+    if settings.recipe.recipe or origin.plan.recipe:  # it stands in place of the others
         made_with = dict(origin.calibration or {})
     given = {name: value for name, value in settings.given().items() if made_with.get(name) is not None}
     return {name: made_with[name] for name, value in given.items() if not _same(made_with[name], value)}

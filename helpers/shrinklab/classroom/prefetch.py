@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import shrinklab
-from shrinklab.api import taken_names
+from shrinklab.api import taken_names, verdicts
 from shrinklab.api.checkpoints import matching_checkpoint
 from shrinklab.api.names import Wanted, named
 from shrinklab.config.job import BUNDLED_TASK, BUNDLED_TEXT
@@ -19,7 +19,6 @@ from shrinklab.notebook import runner
 from shrinklab.notebook.serving import qa_model
 from shrinklab.quantization.checkpoint import provenance, replacing_checkpoint
 from shrinklab.records import JsonObject, Record
-from shrinklab.records.evaluation import Evaluation
 from shrinklab.records.storage import FinishedStages, Manifest
 from shrinklab.runtime import digests
 from shrinklab.storage.atomic import replacing, write_text
@@ -100,8 +99,9 @@ def catch_up(settings: Settings, number: str) -> CatchUp:
             checkpoint = matching_checkpoint(settings, workspace)
         done.append("quantize")
     if int(number) > 4:
-        evaluation = workspace.find(settings.output_path, Evaluation)
-        if not evaluation or evaluation.files != checkpoint.files:
+        try:
+            verdicts.standing(settings, checkpoint.files, workspace)
+        except LabError:  # no verdict covers these files and settings
             shrinklab.evaluate(settings)
         done.append("evaluate")
     if int(number) > 5:
