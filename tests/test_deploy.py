@@ -8,6 +8,7 @@ import servers
 
 from shrinklab import deploy, undeploy, upload
 from shrinklab.api.deploy import service_name, stored_model
+from shrinklab.api.names import named
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError
 from shrinklab.openshift import kserve, kserve_manifests, kube, locust_pods, waits
@@ -109,7 +110,7 @@ def test_a_stuck_service_is_explained(deployable, cluster):
     with pytest.raises(LabError, match="Insufficient nvidia.com/gpu.*stop a workbench"):
         deploy(deployable, timeout=0)
     with pytest.raises(LabError, match="only in Serverless"):
-        kserve.shift_traffic(cluster, "tiny-int8", stored_model(deployable, "quantized"), 10)
+        kserve.shift_traffic(cluster, "tiny-int8", stored_model(named(deployable), "quantized"), 10)
 
 
 def test_an_incomplete_upload_is_not_served(deployable, cluster, s3):
