@@ -119,6 +119,7 @@ def test_requests_suit_an_older_store(s3, tmp_path):
     put(s3, tmp_path / "new", {"a": b"content"})
     bodies = [request for request in seen if "delete" in request.url or (request.method == "PUT" and request.body)]
     assert len(bodies) >= 3 and all("Content-MD5" in request.headers for request in bodies)
+    assert not [request for request in bodies if "Expect" in request.headers]
     assert base64.b64encode(hashlib.md5(b"content").digest()) in [request.headers["Content-MD5"] for request in bodies]
     assert not [
         name for request in seen for name in request.headers if "checksum" in name.lower() or "trailer" in name.lower()

@@ -95,13 +95,16 @@ def race(s3, folder, fate, chance):
     ]
     for process in writers:
         process.start()
-    writers[1].join(60)
-    stalled = False
+    writers[1].join(30)
+    stalled, held_up = False, writers[1].is_alive()  # MinIO keeps an object locked during a half-sent request
     if fate == signal.SIGSTOP and writers[0].is_alive():
         stalled = os.waitid(os.P_PID, writers[0].pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT).si_code == os.CLD_STOPPED
-        marked_complete(s3, f"{prefix}/model")
+        if not held_up:
+            marked_complete(s3, f"{prefix}/model")
         os.kill(writers[0].pid, signal.SIGCONT)
-    writers[0].join(60)
+    assert stalled or not held_up, "a writer was blocked by one that had ended"
+    for process in writers:
+        process.join(60)
     codes = [process.exitcode for process in writers]
     assert codes[0] in (0, REFUSED, -signal.SIGKILL) and codes[1] in (0, REFUSED), codes
     found = marked_complete(s3, f"{prefix}/model")
@@ -109,7 +112,7 @@ def race(s3, folder, fate, chance):
     assert found or 0 not in codes, "an upload succeeded, and left no model"
     assert overwrite or first.base == second.base or codes != [0, 0], "one base replaced another"
     happened = "killed" if codes[0] < 0 else "stalled" if stalled else "undisturbed"
-    return f"{happened}, {'one whole model' if found else 'none marked complete'}"
+    return f"{happened}, {'one whole model' if found else 'none marked complete'}{', held up' * held_up}"
 
 
 if __name__ == "__main__":

@@ -85,6 +85,7 @@ class Connection:
         session = boto3.Session(self.access_key, self.secret_key, self.session_token, self.region or "us-east-1")
         client = session.client("s3", endpoint_url=self.endpoint, verify=self.ca_bundle or True, config=config)
         compat.use_content_md5(client)
+        client.meta.events.register("before-send.s3", _send_small_body_at_once)
         return client
 
     @contextmanager
@@ -175,6 +176,12 @@ class Connection:
             self.delete([key])
         if returned != body:
             raise LabError(f"{self.endpoint} returned other bytes than it was given. Check AWS_S3_ENDPOINT.")
+
+
+def _send_small_body_at_once(request: Any, **_: Any) -> None:
+    """Skip the wait for `100 Continue`. MinIO locks the object meanwhile, so a writer lost then would block others."""
+    if int(request.headers.get("Content-Length", 0)) < 2**16:
+        request.headers.pop("Expect", None)
 
 
 def ca_bundle_from(variables: Mapping[str, str]) -> str | None:
