@@ -91,13 +91,12 @@ def watching(model: Any, progress: Progress, stock: bool, explain: bool) -> Iter
 
     `stock` says that llmcompressor's own modifiers run. `explain` puts the library's errors down to the recipe.
     """
-    blocks = layers.blocks(model)
-    progress.expect(len(blocks), "blocks")
     with ExitStack() as stack:
-        for index, block in enumerate(blocks):
-            stack.enter_context(block.register_forward_pre_hook(lambda *_, at=index: setattr(progress, "done", at)))
         fallbacks = stack.enter_context(compat.gptq_fallbacks())
-        if stock:
+        if stock:  # `matched` counts its own progress
+            progress.expect(len(blocks := layers.blocks(model)), "blocks")
+            for index, block in enumerate(blocks):
+                stack.enter_context(block.register_forward_pre_hook(lambda *_, at=index: setattr(progress, "done", at)))
             stack.enter_context(recipes.running_stock_modifiers(model))
         try:
             yield
