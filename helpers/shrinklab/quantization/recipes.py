@@ -24,9 +24,8 @@ def build_scheme(plan: Plan) -> QuantizationScheme:
     """Return compressed-tensors' description of the plan's number formats."""
     row = SCHEMES[plan.quantization_type]
     scheme = preset_name_to_scheme(row.preset, ["Linear"])
-    observer = OBSERVERS[plan.observer or "imatrix_mse"]
-    changes = {"group_size": row.weights(plan.group_size).group_size, "observer": observer}
-    scheme.weights = scheme.weights.model_copy(update=changes)
+    changes = row.weights(plan.group_size).model_dump(include={"strategy", "group_size"})
+    scheme.weights = scheme.weights.model_copy(update=changes | {"observer": OBSERVERS[plan.observer or "imatrix_mse"]})
     return scheme
 
 
