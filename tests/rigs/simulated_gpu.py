@@ -263,7 +263,7 @@ def _adapt_compressed_tensors():
 
     def counted(method):
         def call(cls, module, *args, **kwargs):
-            COUNTS["host_packs"] += module.weight_scale.is_cpu
+            COUNTS["host_packs"] += hasattr(module, "weight_scale") and module.weight_scale.is_cpu
             return method(cls, module, *args, **kwargs)
 
         return classmethod(call)
