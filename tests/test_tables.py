@@ -2,13 +2,13 @@
 
 import re
 
+import gguf
 import kit
 import pytest
 from test_quantize import divergence
 
 import shrinklab
 from shrinklab.config import schemes
-from shrinklab.errors import LabError
 from shrinklab.models import families
 
 PAGE = (kit.ROOT / "docs" / "development.md").read_text()
@@ -18,7 +18,7 @@ def row_in_the_docs(kind, module):
     return eval(re.search(rf"```python\n({kind}\(.*?\))\n```", PAGE, re.S)[1], vars(module))
 
 
-def test_a_new_scheme_is_predicted_quantized_judged_and_stored(settings, s3, monkeypatch, tmp_path):
+def test_a_new_scheme_is_predicted_quantized_judged_stored_and_exported(settings, s3, monkeypatch, tmp_path):
     row = row_in_the_docs("Scheme", schemes)
     monkeypatch.setitem(schemes.SCHEMES, row.name, row)
     settings = settings.replace(quantization_type=row.name.upper(), eval_tasks="none")
@@ -26,8 +26,8 @@ def test_a_new_scheme_is_predicted_quantized_judged_and_stored(settings, s3, mon
     assert (record.output_path, record.plan.method) == (f"{settings.model.base_name}-{row.name}", "matched")
     assert record.bytes == pytest.approx(shrinklab.download(settings).predicted_bytes[row.name], rel=0.005)
     assert shrinklab.evaluate(settings).verdict.limits == row.limits and shrinklab.upload(settings).verdict.passed
-    with pytest.raises(LabError, match=f"GGUF has no type for {row.name}"):
-        shrinklab.export(tmp_path / "m.gguf", settings)
+    shrinklab.export(tmp_path / "m.gguf", settings)
+    assert "Q8_0" in {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
 
 
 def test_a_new_family_gets_the_matched_method(settings, tiny, monkeypatch):

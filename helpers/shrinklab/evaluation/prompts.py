@@ -30,7 +30,8 @@ class _OtherQuestions:
     """
 
     def __init__(self, member: Any, shots: int) -> None:
-        self._member, self._sampler = member, getattr(member, "sampler", None)
+        self._member = member
+        self._sampler: Any = getattr(member, "sampler", None)
         self._pool = list(self._sampler.fewshot_docs()) if self._sampler else []
         self._asked: JsonObject = {}
         stems = [member.doc_to_text(doc) for doc in islice(member.task_docs, 8)]
@@ -59,7 +60,7 @@ class _OtherQuestions:
 
         # With eval_doc, lm-eval draws one more than n, and fails if the pool has no more.
         spare = eval_doc is not None and sum(1 for _ in islice((d for d in self._pool if d != eval_doc), n + 1)) > n
-        drawn = list(filter(differs, self._sampler.sample(n=n, eval_doc=eval_doc if spare else None)))
+        drawn = [doc for doc in self._sampler.sample(n=n, eval_doc=eval_doc if spare else None) if differs(doc)]
         drawn += list(islice((doc for doc in self._pool if doc not in drawn and differs(doc)), n - len(drawn)))
         if len(drawn) < n:
             raise self._too_many(n, len(drawn))
