@@ -56,6 +56,7 @@ SIGLIP = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 48, "n
 SEEING = {
     "qwen2_vl": (QWEN_VL, {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 4}),
     "qwen2_5_vl": (QWEN_VL, QWEN_TOWER | {"patch_size": 4, "window_size": 16, "fullatt_block_indexes": [0]}),
+    "qwen3_vl": (QWEN_VL, QWEN_3_TOWER | {"deepstack_visual_indexes": [0]}),
     "qwen3_5": (EXTRAS["qwen3_5_text"], QWEN_3_TOWER),
     "qwen3_5_moe": (
         EXTRAS["qwen3_5_text"] | EXTRAS["qwen3_moe"] | {"shared_expert_intermediate_size": 64},

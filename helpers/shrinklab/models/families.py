@@ -140,6 +140,7 @@ _ROWS = (
     Family(model_type="gemma3_text", name="Gemma 3", sublayers=GEMMA, norm_offset=1),
     Family(model_type="qwen2_vl", name="Qwen 2 VL", decoder=BEHIND_A_TOWER),
     Family(model_type="qwen2_5_vl", name="Qwen 2.5 VL", decoder=BEHIND_A_TOWER),
+    Family(model_type="qwen3_vl", name="Qwen 3 VL", decoder=BEHIND_A_TOWER, vllm_since=(0, 13)),
 )
 FAMILIES: dict[str | None, Family] = {family.model_type: family for family in _ROWS}
 _WITHOUT_A_ROW = Family(model_type="", name="")
