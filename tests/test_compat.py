@@ -84,7 +84,8 @@ def test_describe_unpacked_experts_is_needed(experts_folder):
     quantization = json.loads((experts_folder / "config.json").read_text())["quantization_config"]
     del quantization["config_groups"][compat.READER_HINT]
     kit.edit_json(experts_folder / "config.json", quantization_config=quantization)
-    assert AutoModelForCausalLM.from_pretrained(experts_folder, output_loading_info=True)[1]["missing_keys"]
+    with pytest.raises(RuntimeError, match="conversion of the weights"):
+        AutoModelForCausalLM.from_pretrained(experts_folder)
 
 
 @pytest.fixture

@@ -197,7 +197,8 @@ def test_matched_leaves_ignored_layers_as_they_were(settings, tiny, family, igno
     assert record.plan.method == "matched" and left and all(torch.equal(before[name], after[name]) for name in left)
     model, report = AutoModelForCausalLM.from_pretrained(record.path, output_loading_info=True)
     base, ids = AutoModelForCausalLM.from_pretrained(tiny(family)), torch.arange(50)[None]
-    assert not any(report.values()) and (model(ids).logits - base(ids).logits).norm() < 0.1 * base(ids).logits.norm()
+    errors = (model(ids).logits - base(ids).logits).norm(dim=-1) / base(ids).logits.norm(dim=-1)
+    assert not any(report.values()) and errors.median() < 0.05  # a few tokens go to other experts
 
 
 def test_a_drafting_head_that_the_architecture_skips_travels_with_the_checkpoint(settings, tiny, tmp_path):

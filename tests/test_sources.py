@@ -97,6 +97,13 @@ def test_an_index_that_the_shards_contradict_is_named(settings, copy):
         download(settings, model_id=folder)
 
 
+def test_an_expert_that_lacks_a_tensor_is_named(settings, copy):
+    name = "model.layers.1.block_sparse_moe.experts.3.w3.weight"
+    edit_tensors(folder := copy("mixtral"), lambda tensors: tensors.pop(name))
+    with pytest.raises(LabError, match=f"no {name}"):
+        download(settings, model_id=folder)
+
+
 def test_a_tied_model_with_a_different_head_is_refused(settings, copy):
     edit_tensors(folder := copy(), lambda tensors: tensors.update({"lm_head.weight": tensors[EMBEDDING].flip(0)}))
     for stage in (lambda: download(settings, model_id=folder), lambda: loading.load_model(folder)):

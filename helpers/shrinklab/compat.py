@@ -61,7 +61,10 @@ def keeping_experts_quantized(unstack: Callable[[Any], None]) -> Iterator[None]:
         kept = [each for each in conversions if not any("experts.*" in source for source in each.source_patterns)]
         return update(quantizer, kept, model)
 
-    changes = {"_process_model_before_weight_loading": prepare_unstacked, "update_weight_conversions": without_stacking}
+    changes: Any = {
+        "_process_model_before_weight_loading": prepare_unstacked,
+        "update_weight_conversions": without_stacking,
+    }
     with patch.multiple(Quantizer, **changes):
         yield
 
@@ -85,7 +88,7 @@ READER_HINT = "experts_for_transformers"  # the name of a config group that quan
 def describe_unpacked_experts(quantization: dict[str, Any], stored: list[str]) -> None:
     """Add a config group from which transformers learns that the experts are stored as `weight` and `weight_scale`.
 
-    It expects packed experts unless their group is FP8, so it would leave int8 and unquantized ones random. It takes
+    It expects packed experts unless their group is FP8, so it could not load int8 or unquantized ones. It takes
     the first group with "experts" in a pattern, and then only multiplies weights by any scales. No layer matches this.
     """
     groups = quantization["config_groups"]

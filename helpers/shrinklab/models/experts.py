@@ -45,11 +45,12 @@ def unstack(model: Any) -> None:
         model.set_submodule(name, apart.train(model.training).requires_grad_(False))
 
 
-def run_only_the_chosen(model: nn.Module) -> None:
+def run_only_the_chosen(model: Any) -> None:
     """Make unstacked experts skip those that no token takes. llmcompressor's class waits for a GPU at every expert."""
     for module in model.modules():
         if isinstance(module, nn.ModuleList) and hasattr(module, "num_experts"):
-            module.__class__ = _routing(type(module))
+            unstacked: type = type(module)
+            module.__class__ = _routing(unstacked)
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from shrinklab.errors import LabError
 from shrinklab.models import families, model_folder
@@ -15,7 +16,7 @@ EXPONENTS = {"BF16": ("<u2", 0x7F80), "F16": ("<u2", 0x7C00), "F32": ("<u4", 0x7
 # Placeholders, which a processor puts where a picture or a sound goes. Gemma 3 1B has one beyond its embedding.
 PLACEHOLDER = re.compile(r"<\W*(image|video|audio)[_a-z]*\W*>")
 # For the ends of tensors' names: the axis, and the settings whose product is its length.
-SIZES = {
+SIZES: dict[str, tuple[tuple[Any, ...], ...]] = {
     "embed_tokens.weight": ((0, "vocab_size"), (1, "hidden_size")),
     "lm_head.weight": ((0, "vocab_size"),),
     "self_attn.k_proj.weight": ((0, "num_key_value_heads", "head_dim"),),
@@ -29,6 +30,7 @@ def require_sound(folder: Path) -> None:
     config = model_folder.text_config(read_json(folder / "config.json"))
     stored = model_folder.tensors(folder)
     _require_index_matches(folder, stored)
+    _require_whole_experts(folder, stored)
     if config.get("model_type") in families.FAMILIES:  # loading checks any other architecture's shapes
         language = [tensor for tensor in stored if not families.is_beside_the_decoder(tensor.name)]
         _require_layer_count(folder, config, language)
@@ -66,6 +68,19 @@ def _require_index_matches(folder: Path, stored: list[Tensor]) -> None:
         for name, shard in read_json(folder / model_folder.INDEX)["weight_map"].items():
             if held.get(name) != shard:
                 raise LabError(f"{folder / model_folder.INDEX} puts {name} in {shard}, which lacks it. {remedy}")
+
+
+def _require_whole_experts(folder: Path, stored: list[Tensor]) -> None:
+    """Require each expert to have the tensors of the one before it, and the reverse. transformers stacks them."""
+    shapes = {tensor.name: tensor.shape for tensor in stored}
+    parts = [found.groups() for name in shapes if (found := re.fullmatch(r"(.*\.experts)\.(\d+)\.(.*)", name))]
+    present = {(mixture, int(index)) for mixture, index, _ in parts}
+    for mixture, index, rest in parts:
+        name, number = f"{mixture}.{index}.{rest}", int(index)
+        for neighbour in (number - 1, number + 1):
+            expected = 0 <= neighbour < number or (mixture, neighbour) in present
+            if expected and shapes.get(other := f"{mixture}.{neighbour}.{rest}") != shapes[name]:
+                raise LabError(f"{folder} has {name}, but no {other} of its shape. Get a whole copy of the model.")
 
 
 def _require_layer_count(folder: Path, config: JsonObject, stored: list[Tensor]) -> None:

@@ -1,5 +1,7 @@
 """Quantizing a sublayer that every token takes: attention, a recurrent layer, or a dense MLP."""
 
+from typing import Any
+
 import torch
 from compressed_tensors.utils import patch_attr
 from torch import Tensor, nn
@@ -17,7 +19,8 @@ class DenseFitter(Fitter):
     def fit(self) -> None:
         self.inner = self.block.part(self.sublayer.module)
         self.inner.working.to(self.run.dtype)
-        self.norm_after = self.sublayer.norm_after and getattr(self.block.working, self.sublayer.norm_after).float()
+        after = self.sublayer.norm_after
+        self.norm_after: Any = getattr(self.block.working, after).float() if after else None
         self._fit_input_layers()
         if self.to_fit(self.inner, self.sublayer.output):
             self._fit_output_layer()
