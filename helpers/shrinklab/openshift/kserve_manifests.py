@@ -128,7 +128,7 @@ def manifests(
     `arguments` are vLLM's. With `files`, the pod starts on those alone, and new ones change the spec and restart it.
     """
     placement = Placement.of(where)
-    model = {
+    model: JsonObject = {
         "modelFormat": {"name": "vLLM"},
         "runtime": name,
         "storage": {"key": secret, "path": f"{folder}/"},  # KServe matches the path as a prefix
