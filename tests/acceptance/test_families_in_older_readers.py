@@ -1,5 +1,7 @@
 """The readers in an older vLLM that serves a family must understand its checkpoints as the kit's own libraries do."""
 
+import json
+
 import kit
 import pytest
 from conftest import SMALL
@@ -9,7 +11,9 @@ from test_readers import readings  # noqa: F401
 from transformers import AutoTokenizer
 
 from shrinklab import quantize
+from shrinklab.errors import LabError
 from shrinklab.models.families import FAMILIES
+from shrinklab.serving import vllm_options
 
 pytestmark = pytest.mark.slow
 CHANGES = {"granitemoehybrid": {"position_embedding_type": "rope"}}
@@ -27,8 +31,10 @@ def checkpoints(tmp_path_factory):
 
 
 @pytest.mark.parametrize("family", WITH_A_ROW)
-def test_an_older_vllm_that_has_the_family_reads_it_as_the_kit_does(request, checkpoints, readings, family):  # noqa: F811
-    release = tuple(map(int, request.node.callspec.params["readings"].stem.removeprefix("vllm-").split(".")))
-    if release < FAMILIES[family].vllm_since and "does not recognize this architecture" in str(readings[family]):
-        return
-    assert readings[family] == checkpoints[family][1]
+def test_an_older_vllm_reads_the_family_as_the_kit_does_or_the_kit_names_a_later_one(checkpoints, readings, family):  # noqa: F811
+    (release, understood), (folder, ours) = readings, checkpoints[family]
+    if release < FAMILIES[family].vllm_since:
+        with pytest.raises(LabError, match="or later"):
+            vllm_options.require_servable("int8", None, release, json.loads((folder / "config.json").read_text()))
+    else:
+        assert understood[family] == ours
