@@ -80,20 +80,20 @@ def test_two_bases_with_one_folder_name_are_both_kept_on_disk_and_in_s3(quick, s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("workspace", ["workspace", "elsewhere"])
-def test_a_folder_that_was_trained_further_is_another_base(quick, s3, tiny, tmp_path, workspace):
+def test_a_folder_that_was_trained_further_is_another_base(quick, s3, tiny, tmp_path):
     quick = quick.replace(model_id=shutil.copytree(tiny(), tmp_path / "final"))
     before = publish(quick)
     other_weights(tmp_path / "final", tiny)
-    after = publish(quick.replace(workspace=tmp_path / workspace))
-    assert after.folder != before.folder and folders.require_complete(s3, before.folder).digests == before.files
+    after = quantize(quick)
+    assert named(quick).output_path == after.output_path != before.output_path
     assert digests.of_folder(Workspace(quick.workspace).model(before.output_path)) == before.files
+    assert prepare_quantization(quick, workspace=tmp_path / "elsewhere").name == after.output_path
 
 
 @pytest.mark.parametrize(
     "change", [{"quantization_type": "fp8"}, {"kv_cache": "fp8"}, {"model_id": "nobody/never-fetched"}, "weights"]
 )
-@pytest.mark.parametrize("where", ["disk", "s3"])
+@pytest.mark.parametrize("where", ["disk", pytest.param("s3", marks=pytest.mark.slow)])
 def test_a_taken_name_is_refused_before_any_work(evaluated, s3, tiny, tmp_path, change, where):
     change = {"model_id": other_weights(tmp_path / "other", tiny)} if change == "weights" else change
     if where == "s3":

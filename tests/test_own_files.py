@@ -84,6 +84,7 @@ def test_reset_removes_executed_lessons_but_not_copies_of_them(settings):
     assert reset(settings, None, really=True, files_only=True)[0].items == [str(run)] and copy.exists()
 
 
+@pytest.mark.slow
 def test_the_command_lists_what_it_leaves_in_the_bucket(evaluated, s3):
     upload(evaluated)
     for key in ("tiny-int8/notes.txt", "data/a", "data/b"):
