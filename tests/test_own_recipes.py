@@ -183,7 +183,8 @@ def test_a_mixed_recipe_written_by_hand_is_saved_beside_the_plain_model_evaluate
         ("int4", 4),
         ("int8", 8),
     }
-    named = asked.replace(output_path=record.output_path, eval_tasks="none")
+    # A random model's top tokens are nearly tied.
+    named = asked.replace(output_path=record.output_path, eval_tasks="none", min_top1_agreement=0.4)
     assert evaluate(named).verdict.passed and upload(named).folder.endswith(record.output_path)
 
 

@@ -137,6 +137,11 @@ def test_a_recipe_file_is_described_by_what_it_made_and_held_to_its_coarsest_for
     assert formats.limits_for(record.plan.replace(kv_cache=None), record.contents) == SCHEMES[coarsest].limits
 
 
+def test_the_cache_widens_only_the_limit_of_kl(made):
+    _, record = made("int8-kv8")
+    assert formats.limits_for(record.plan, record.contents) == SCHEMES["int8"].limits.replace(max_kl=0.1)
+
+
 def test_every_example_recipe_is_tested():
     assert {path.stem for path in (MATERIALS / "03").glob("*.yaml")} == set(RECIPES)
 

@@ -20,7 +20,7 @@ SCALES_BY_HEAD = since((0, 17), "cache scales for each head")
 MIXED = since((0, 11), "mixed formats")
 ONLINE_TRANSFORMS = since((0, 11), "online transforms")
 ODD_WIDTHS = since((0, 23), "widths other than 4 and 8 bits")
-CACHE_KL = 0.04  # what an fp8 KV cache may add
+CACHE_KL = 0.02  # what an fp8 KV cache may add: about three times what it does on a 135M model
 INT_GROUPS = (None, *SCHEMES["int4"].group_sizes)
 
 
@@ -31,7 +31,7 @@ def limits_for(plan: Plan, contents: Contents | None) -> Limits:
     else:
         rows = [_as_coarse(group) for group in (contents.groups if contents else []) if group.weights]
         limits = max((row.limits for row in rows or [SCHEMES["fp8"]]), key=lambda each: each.max_kl)
-    return limits.replace(max_kl=limits.max_kl + CACHE_KL) if plan.kv_cache else limits
+    return limits.replace(max_kl=round(limits.max_kl + CACHE_KL, 4)) if plan.kv_cache else limits
 
 
 def _as_coarse(group: LayerGroup) -> Scheme:
