@@ -99,7 +99,7 @@ class Scheme(Feature):
 # max_kl lies between the good and the bad checkpoints of three sizes of model. docs/evaluation.md has the measurements.
 _EIGHT_BITS = Limits(max_kl=0.08, min_top1_agreement=0.85, max_perplexity_ratio=1.10, max_score_drop=0.05)
 _FOUR_BITS = Limits(max_kl=0.22, min_top1_agreement=0.65, max_perplexity_ratio=1.25, max_score_drop=0.10)
-_FOUR_BIT_ACTIVATIONS = Limits(max_kl=0.50, min_top1_agreement=0.60, max_perplexity_ratio=1.50, max_score_drop=0.10)
+_FOUR_BIT_ACTIVATIONS = Limits(max_kl=0.40, min_top1_agreement=0.60, max_perplexity_ratio=1.50, max_score_drop=0.10)
 _STOCK = ("gptq", "awq", "rtn")  # `matched` has no grid for these formats
 _ROWS = (
     Scheme(
