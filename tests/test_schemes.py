@@ -53,6 +53,7 @@ ROWS = {
     "fp8-block": ("float-quantized", in_groups(128, to_fp8, lambda largest, _: largest / 448)),
     "nvfp4": ("nvfp4-pack-quantized", in_groups(16, to_fp4, nvfp4_scale)),
     "nvfp4a16": ("nvfp4-pack-quantized", lambda x, _: x),
+    "mxfp4": ("mxfp4-pack-quantized", in_groups(32, to_fp4, lambda largest, _: (largest / 3.5).log2().floor().exp2())),
 }
 # Each example recipe's type and method, and the scheme whose limits it gets.
 RECIPES = {

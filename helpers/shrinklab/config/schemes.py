@@ -185,6 +185,21 @@ _ROWS = (
         limits=_FOUR_BITS,
         colour="#E69F00",
     ),
+    Scheme(
+        name="mxfp4",
+        preset="MXFP4",
+        number_type="float",
+        bits=4,
+        activation_bits=4,
+        strategy="group",
+        group_sizes=(32,),
+        methods=_STOCK,
+        nvidia={(8, 0): "weights only", (10, 0): "yes"},
+        nvidia_before={(0, 14): {}, (0, 22): {(8, 0): "weights only"}},
+        amd={(0, 0): "emulated", (9, 5): "yes", (10, 0): "emulated"},
+        limits=_FOUR_BIT_ACTIVATIONS,
+        colour="#882255",
+    ),
 )
 SCHEMES = {scheme.name: scheme for scheme in _ROWS}
 
