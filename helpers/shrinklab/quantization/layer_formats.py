@@ -70,7 +70,8 @@ def assign(model: Any, modifiers: list[Any], protected: list[str]) -> dict[str, 
     assigned: dict[str, LayerFormat] = {}
     by_target: dict[str, list[LayerFormat]] = defaultdict(list)
     for modifier in quantizers(modifiers):
-        config, own = modifier.resolved_config, {}
+        config = modifier.resolved_config
+        own: dict[str, LayerFormat] = {}
         for label, group in config.config_groups.items():
             _require_patterns([*group.targets, *config.ignore])
             weights, inputs = rounding(group.weights), rounding(group.input_activations)

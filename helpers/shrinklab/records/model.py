@@ -43,7 +43,7 @@ def label_of(name: str, *content: Any) -> str:
 
 def variant_of(formats: str, kv_cache: str | None, ignore: list[str]) -> str:
     """Name a kind of checkpoint: `int4`, `int4-kv8`, `int4-except-1a2b3c`, or `my-recipe-4d5e6f`."""
-    return "-".join(filter(None, [formats, kv_cache and "kv8", ignore and label_of("except", sorted(ignore))]))
+    return "-".join(filter(None, [formats, kv_cache and "kv8", label_of("except", sorted(ignore)) if ignore else ""]))
 
 
 class Plan(Record):
