@@ -16,6 +16,7 @@ from shrinklab.models.families import FAMILIES
 from shrinklab.serving import vllm_options
 
 pytestmark = pytest.mark.slow
+SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 CHANGES = {"granitemoehybrid": {"position_embedding_type": "rope"}}
 
 
@@ -24,6 +25,9 @@ def checkpoints(tmp_path_factory):
     made, root = {}, tmp_path_factory.mktemp("readers")
     for family in WITH_A_ROW:
         source = kit.make_model(root / family, family, **CHANGES.get(family, {}))
+        if family in ("qwen2_vl", "qwen2_5_vl"):  # vLLM 0.8's transformers reads only the top, and would build a 72B
+            text = json.loads((source / "config.json").read_text())["text_config"]
+            kit.edit_json(source / "config.json", **{name: text[name] for name in SIZES})
         AutoTokenizer.from_pretrained(source).save_pretrained(source)  # some families get their own word splitting
         folder = quantize(**SMALL, workspace=root / "workspace", model_id=source, method="rtn", output_path=family).path
         made[family] = folder, read.understood(folder)

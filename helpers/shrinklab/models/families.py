@@ -138,8 +138,8 @@ _ROWS = (
     ),
     Family(model_type="gemma3", name="Gemma 3", decoder=BEHIND_A_TOWER, sublayers=GEMMA, norm_offset=1),
     Family(model_type="gemma3_text", name="Gemma 3", sublayers=GEMMA, norm_offset=1),
-    Family(model_type="qwen2_vl", name="Qwen 2 VL", decoder=BEHIND_A_TOWER),
-    Family(model_type="qwen2_5_vl", name="Qwen 2.5 VL", decoder=BEHIND_A_TOWER),
+    Family(model_type="qwen2_vl", name="Qwen 2 VL", decoder=BEHIND_A_TOWER, vllm_since=(0, 10)),
+    Family(model_type="qwen2_5_vl", name="Qwen 2.5 VL", decoder=BEHIND_A_TOWER, vllm_since=(0, 10)),
     Family(model_type="qwen3_vl", name="Qwen 3 VL", decoder=BEHIND_A_TOWER, vllm_since=(0, 13)),
 )
 FAMILIES: dict[str | None, Family] = {family.model_type: family for family in _ROWS}
