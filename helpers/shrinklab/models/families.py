@@ -136,7 +136,9 @@ _ROWS = (
         norm_offset=1,
         vllm_since=(0, 19),
     ),
-    Family(model_type="gemma3", name="Gemma 3", decoder=BEHIND_A_TOWER, sublayers=GEMMA, norm_offset=1),
+    Family(
+        model_type="gemma3", name="Gemma 3", decoder=BEHIND_A_TOWER, sublayers=GEMMA, norm_offset=1, vllm_since=(0, 10)
+    ),
     Family(model_type="gemma3_text", name="Gemma 3", sublayers=GEMMA, norm_offset=1),
     Family(model_type="qwen2_vl", name="Qwen 2 VL", decoder=BEHIND_A_TOWER, vllm_since=(0, 10)),
     Family(model_type="qwen2_5_vl", name="Qwen 2.5 VL", decoder=BEHIND_A_TOWER, vllm_since=(0, 10)),
