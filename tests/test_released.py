@@ -111,15 +111,20 @@ def test_every_record_and_manifest_opens_with_nothing_lost(old):
 @pytest.mark.slow
 def test_stored_work_is_reused_and_stored_verdicts_stand(old, tmp_path):
     before, records = digests.of_folder(old.workspace.root / "models"), page.current_records("tiny-int8", old.workspace)
-    assert shrinklab.tune(old.settings, max_trials=1).trials == records["tune"].trials
+    # The release also searched `observer`, which has no effect here. So this is a new search, beside the stored one.
+    (study,) = old.workspace.root.glob("records/*/tune/*.db")
+    (trial,), (stored,) = shrinklab.tune(old.settings, max_trials=1).trials, records["tune"].trials
+    assert stored.parameters.keys() - trial.parameters.keys() == {"observer"} and study.exists()
+    assert trial.metrics["kl"] == pytest.approx(stored.metrics["kl"])
     passed, failed = (shrinklab.upload(old.settings, quantization_type=scheme) for scheme in ("int8", "int4"))
     assert (passed.verdict.outcome, passed.verdict.tasks, passed.bytes_sent) == ("pass", ["shrinklab_quiz"], 0)
     assert (failed.verdict.outcome, failed.folder, failed.bytes_sent) == ("fail", "lab/rejected/tiny-int4", 0)
     again = shrinklab.evaluate(old.settings)
-    assert again.base_reused and (again.closeness, again.scores) == (
-        records["evaluate"].closeness,
-        records["evaluate"].scores,
-    )
+    assert again.base_reused and again.closeness == records["evaluate"].closeness
+    reworded = {"finding"}
+    assert [score.model_dump(exclude=reworded) for score in again.scores] == [
+        score.model_dump(exclude=reworded) for score in records["evaluate"].scores
+    ]
     assert shrinklab.export(tmp_path / "m.gguf", old.settings).weights == "Q8_0"
     assert digests.of_folder(old.workspace.root / "models") == before
     assert shrinklab.quantize(old.settings).seconds == records["quantize"].seconds

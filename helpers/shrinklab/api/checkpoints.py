@@ -32,9 +32,9 @@ def matching_checkpoint(settings: Settings, workspace: Workspace) -> Checkpoint:
     ):
         if differs and key in given:
             made_with[key] = value or "auto"
-    for key, value in made_with.items():
+    for key, used in made_with.items():
         raise LabError(
-            f"{name} was made with {key} {value}, and the settings now say {given[key]}. To use this model, set {key} "
+            f"{name} was made with {key} {used}, and the settings now say {given[key]}. To use this model, set {key} "
             "as it was made. To make the other as well, quantize it under an output_path of its own."
         )
     return checkpoint
