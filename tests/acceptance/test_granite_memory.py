@@ -14,8 +14,8 @@ def test_each_stage_fits_the_card_and_the_checks_estimate_is_within_15_percent(t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["granitemoehybrid", "granitemoe", "qwen3_5_text"])
-def test_the_estimate_holds_for_hybrids_and_experts_too(tmp_path, family):
+@pytest.mark.parametrize("family", ["granitemoehybrid", "qwen3_5_text"])
+def test_the_estimate_holds_for_hybrids_too(tmp_path, family):
     for stage, counts in on_gpu.run("granite_shapes", tmp_path, "L4", "int4", family).items():
         assert not counts.get("host_forwards"), stage
         assert counts["estimate"] == pytest.approx(counts["peak"], rel=0.15), stage

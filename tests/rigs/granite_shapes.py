@@ -2,7 +2,8 @@
 
     python -m rigs.granite_shapes FOLDER CARD TYPE [MODEL_TYPE]
 
-A model type gives the shapes of a model of that family with 2 to 3 billion parameters. Every token takes one expert.
+A model type gives the shapes of a model of that family with 2 to 3 billion parameters. Routing needs values, so no
+mixture of experts can be measured here.
 
 The weights are sparse files of zeros. Every block takes the same memory, so `matched` is stopped after its first;
 the prompt's pass is a generation's peak, so answers are stopped after two tokens.
@@ -29,7 +30,7 @@ from benchmarks.granite import GRANITE
 from shrinklab.config.schemes import SCHEMES
 from shrinklab.config.settings import Settings
 from shrinklab.evaluation import cached_model, closeness, scorer
-from shrinklab.models import experts, layers, loading
+from shrinklab.models import layers, loading
 from shrinklab.quantization.matched.fitter import Fitter
 from shrinklab.quantization.matched.modifier import MatchedModifier
 from shrinklab.runtime import device
@@ -37,12 +38,10 @@ from shrinklab.workflows import check_memory
 
 GRANITE_4 = {"vocab_size": 100352, "mamba_n_heads": 64, "mamba_d_head": 64, "mamba_d_state": 128}
 GRANITE_4 |= {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 8192}
-GRANITE_MOE = {"num_hidden_layers": 32, "hidden_size": 1536, "intermediate_size": 512, "num_attention_heads": 24}
 QWEN_3_5 = {"num_hidden_layers": 24, "intermediate_size": 6144, "num_attention_heads": 8, "num_key_value_heads": 2}
 SHAPES = {
     "granite": GRANITE,
     "granitemoehybrid": GRANITE | GRANITE_4 | {"layer_types": (["mamba"] * 9 + ["attention"]) * 4},
-    "granitemoe": GRANITE | GRANITE_MOE | {"num_local_experts": 40, "num_experts_per_tok": 8},
     "qwen3_5_text": GRANITE | QWEN_3_5 | {"vocab_size": 248320, "head_dim": 256, "linear_num_value_heads": 16},
 }
 PROMPT_TOKENS = 1500  # allowed for the longest five-shot GSM8K prompt
@@ -58,7 +57,6 @@ def write_model(folder, model_type, preset=None):
         )
     model.config.save_pretrained(folder)
     if preset:
-        experts.unstack(model)
         groups = {"group_0": preset_name_to_scheme(preset, ["Linear"])}
         apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=layers.to_ignore(model)))
         compressor = ModelCompressor.from_pretrained_model(model)
