@@ -189,4 +189,4 @@ def test_the_check_knows_what_each_gpu_serves(capability, expected):
 def test_the_description_adds_up(settings, tiny):
     record = download(settings)
     assert record.bytes == 2 * record.parameters == sum(record.bytes_by_part.values())
-    assert record.group_sizes == [64, 32]
+    assert record.group_sizes == [64, 32, 16]
