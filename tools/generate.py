@@ -17,8 +17,10 @@ a variable (`SHRINKLAB_MODEL_ID`), and a parameter (`-p model_id VALUE`, a noteb
 [Python](python.md)). A blank or `auto` means the default. An unknown name or a bad value is refused before any work,
 with the nearest valid one.
 
-In a browser, parameter cells and widgets are remembered in `<workspace>/settings.yaml`, so that each notebook follows
-on from the last. papermill and the commands read that file only if it is given with `-f`.
+In a browser, choices carry on to later lessons through `<workspace>/settings.yaml`. Each lesson lists those in force,
+with a Forget button. `None` withdraws the value that this lesson's cell gave, and `"auto"` overrides an earlier
+lesson's. A widget's choice holds until the cell changes. `workspace`, `overwrite` and the `endpoint` settings never
+carry on. papermill and the commands read that file only if it is given with `-f`.
 
 Secrets are never settings. They come from `AWS_*`, `HF_TOKEN` and `ENDPOINT_TOKEN`.
 """

@@ -43,7 +43,7 @@ class Versioned(Record):
         except ValidationError as error:
             problem = error.errors()[0]
             cause = f"{'.'.join(map(str, problem['loc'])) or 'its content'}: {problem['msg']}"
-            raise LabError(f"{where} is damaged ({cause}). Restore it, or delete it and run its stage again.") from None
+            raise LabError(f"{where} is damaged ({cause}). Restore it, or move it away and make it again.") from None
 
 
 class StageResult(Versioned):
