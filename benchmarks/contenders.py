@@ -51,6 +51,7 @@ def stock(job: Job) -> Callable[[], None]:
     target = {"config_groups": {"group_0": scheme}, "ignore": ["lm_head"]}
     recipes: dict[str, Callable[[], list[Any]]] = {
         "gptq": lambda: [GPTQModifier(**target, dampening_frac=0.1, weight_observer="mse")],
+        "plain-gptq": lambda: [GPTQModifier(**target, dampening_frac=0.1)],
         "smooth": lambda: [
             SmoothQuantModifier(smoothing_strength=0.7, mappings=FAMILIES["llama"].smoothing_mappings),
             GPTQModifier(**target, dampening_frac=0.1),

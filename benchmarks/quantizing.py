@@ -46,7 +46,12 @@ CONTENDERS = {
     "fp8-matched": _ours("fp8"),
     "fp8-rtn": _stock("fp8", "rtn", "bfloat16"),
 }
-SLOW = ("int4-awq", "int4-autoround", "int4-gptaq", "int4-matched-avx2")
+# The kit runs a stock method for these, so their peer is the same recipe through llmcompressor alone.
+FOUR_BIT_FLOATS = ("nvfp4", "nvfp4a16", "mxfp4")
+for _scheme in FOUR_BIT_FLOATS:
+    CONTENDERS |= {f"{_scheme}-kit": _ours(_scheme), f"{_scheme}-fast-stock": _stock(_scheme, "plain-gptq")}
+SLOW = ["int4-awq", "int4-autoround", "int4-gptaq", "int4-matched-avx2"]
+SLOW += [name for name, contender in CONTENDERS.items() if contender["type"] in FOUR_BIT_FLOATS]
 
 
 def corpora(name: str, data: Path) -> tuple[str, str, str]:
@@ -145,7 +150,8 @@ def with_ratios(results: list[JsonObject]) -> list[JsonObject]:
     """Add each contender's figures as ratios to the stock one of its type."""
     by_name = {row["contender"]: row for row in results}
     for name, row in by_name.items():
-        if peer := by_name.get(f"{name[:4]}-fast-stock") or by_name.get(f"{name[:3]}-rtn"):
+        scheme = name.partition("-")[0]
+        if peer := by_name.get(f"{scheme}-fast-stock") or by_name.get(f"{scheme}-rtn"):
             row |= {f"{key}_ratio": row[key] / peer[key] for key in ("seconds", "peak_gb", "kl_near", "kl_far")}
     return results
 
