@@ -112,6 +112,13 @@ def test_overwrite_gives_a_name_away_and_another_method_needs_none(evaluated):
 
 
 @pytest.mark.slow
+def test_later_stages_open_the_model_that_quantize_reused(evaluated):
+    quantize(evaluated, method="rtn", output_path="rounded")  # it read no text, so no seed contradicts it
+    reseeded = evaluated.replace(seed=1)
+    assert quantize(reseeded).output_path == "tiny-int8" == named(reseeded).output_path
+
+
+@pytest.mark.slow
 def test_a_name_that_is_taken_during_the_run_is_not_replaced(quick):
     job = prepare_quantization(quick, output_path="shared")
     first = quantize(quick, output_path="shared", quantization_type="fp8")

@@ -1,9 +1,8 @@
 """Finding the checkpoint that the settings ask for."""
 
 from shrinklab.api.names import Wanted, disagreements
-from shrinklab.config.job import CalibrationConfig, location_of
+from shrinklab.config.job import location_of
 from shrinklab.config.settings import Settings
-from shrinklab.data.reader import DataReader
 from shrinklab.errors import LabError
 from shrinklab.quantization.checkpoint import open_checkpoint
 from shrinklab.records.model import Checkpoint
@@ -19,9 +18,6 @@ def matching_checkpoint(settings: Settings, workspace: Workspace) -> Checkpoint:
     checkpoint = open_checkpoint(name, workspace)
     base, plan, recipe = checkpoint.base, checkpoint.plan, settings.recipe
     made_with = disagreements(settings, checkpoint)
-    sampling = made_with.keys() & CalibrationConfig.model_fields.keys()
-    if sampling and DataReader(settings.data, workspace).gave_same_tokens(settings.calibration, checkpoint.calibration):
-        made_with = {key: value for key, value in made_with.items() if key not in sampling}
     moved = location_of(base.model_id) != location_of(settings.model.model_id)
     if moved and ("model_id" in given or "output_path" not in given) and not Wanted.of(settings).has_base(base):
         made_with, given = {"model_id": base.model_id}, {"model_id": settings.model.model_id}

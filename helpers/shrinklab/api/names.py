@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from shrinklab.config.job import ModelConfig, location_of
+from shrinklab.config.job import CalibrationConfig, ModelConfig, location_of
 from shrinklab.config.settings import Settings
 from shrinklab.errors import LabError
 from shrinklab.records.model import ModelIdentity, Origin, Plan, Quantization
@@ -86,7 +86,10 @@ def _stored(workspace: Workspace) -> Iterator[tuple[str, Origin]]:
 
 
 def disagreements(settings: Settings, origin: Origin) -> dict[str, object]:
-    """Return what a checkpoint was made with, for each recipe or calibration setting that was given otherwise."""
+    """Return what a checkpoint was made with, for each recipe or calibration setting that was given otherwise.
+
+    Calibration settings that differ but have given the same tokens agree, as they do when `quantize` reuses work.
+    """
     made_with = {**dict(origin.plan), **dict(origin.calibration or {})}
     for name in ("recipe", "ignore", "kv_cache"):  # compared as parts of the variant
         del made_with[name]
@@ -95,7 +98,14 @@ def disagreements(settings: Settings, origin: Origin) -> dict[str, object]:
     if settings.recipe.recipe or origin.plan.recipe:  # it stands in place of the others
         made_with = dict(origin.calibration or {})
     given = {name: value for name, value in settings.given().items() if made_with.get(name) is not None}
-    return {name: made_with[name] for name, value in given.items() if not _same(made_with[name], value)}
+    differing = {name: made_with[name] for name, value in given.items() if not _same(made_with[name], value)}
+    if sampling := differing.keys() & CalibrationConfig.model_fields.keys():
+        from shrinklab.data.reader import DataReader
+
+        reader = DataReader(settings.data, Workspace(settings.workspace))
+        if reader.gave_same_tokens(settings.calibration, origin.calibration):
+            return {name: value for name, value in differing.items() if name not in sampling}
+    return differing
 
 
 def _same(old: object, new: object) -> bool:
