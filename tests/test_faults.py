@@ -130,4 +130,4 @@ def test_a_user_with_no_passwd_entry_or_home(settings, s3):
         ]
         result = subprocess.run(command, env=env, capture_output=True, text=True, cwd=Path(settings.workspace).parent)
         assert result.returncode == 0, result.stderr
-    assert folders.require_complete(s3, "tiny-int8") and not (settings.workspace.parent / "~").exists()
+    assert folders.require_complete(s3, settings.output_path) and not (settings.workspace.parent / "~").exists()

@@ -119,9 +119,10 @@ def test_links_and_commands_in_the_docs_work(page):
     text, targets = page.read_text(), re.findall(r"^([a-z]+):", (kit.ROOT / "Makefile").read_text(), re.M)
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / link if link else page
-        assert target.exists() and (
-            not anchor or f"# {anchor.replace('-', ' ')}\n" in target.read_text().lower().replace(".", "")
-        ), link
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower().replace(".", ""), re.M)
+            assert anchor in [heading.replace(" ", "-") for heading in headings], link
     assert set(re.findall(r"(?:^|`)make ([a-z]+)", text, re.M)) <= set(targets)
     for line in re.findall(
         r"^(?:\.venv/bin/)?shrinklab ([a-z][^#\n]*)", "".join(re.findall(r"```sh\n(.*?)```", text, re.S)), re.M
