@@ -11,7 +11,7 @@ from pathlib import Path
 from shrinklab.config.job import ModelConfig
 from shrinklab.config.schemes import SCHEMES
 from shrinklab.errors import LabError
-from shrinklab.models import hub, model_folder, soundness
+from shrinklab.models import model_folder, soundness
 from shrinklab.models.model_folder import INDEX
 from shrinklab.records import JsonObject
 from shrinklab.records.model import SourceModel
@@ -135,6 +135,8 @@ def _describe(folder: Path, model_id: str, revision: str | None, digest: str) ->
 
 def _from_hub(config: ModelConfig, workspace: Workspace) -> str:
     model_id, (folder, note) = config.model_id, paths(config, workspace)
+    from shrinklab.models import hub  # the upload pod finds names through this module, and has no Hub client
+
     commit, files = hub.listing(model_id, config.model_revision)
     _discard(folder, note, workspace)
     if not hub.has_begun(folder, commit):  # whatever is there is of another commit, or the user's
