@@ -64,7 +64,7 @@ def lab(tmp_path_factory):
     ("number", "signs"),
     [
         ("00", ["wrote, read and deleted", "was prefetched", "Ready for 01"]),
-        ("01", ["134,515,008", "predicted as int4  113 MB"]),
+        ("01", ["134,515,008", "predicted as int4      113 MB"]),
         ("02", ["of the weights are the same", "Quantizing 8 blocks by matched: done"]),
         ("03", ["MatchedModifier", "163 MB"]),
         ("04", ["Verdict on smollm2-int8: pass", "change, 95% interval", "Why is the sea salty?"]),

@@ -140,25 +140,36 @@ def interrupted(s3, checkpoint, monkeypatch):
         send(s3, checkpoint)
 
 
-def test_interrupted_uploads_leave_nothing_behind_the_next(s3, tmp_path, monkeypatch):
+@pytest.fixture
+def unfinished(s3):
+    """unfinished() gives the uploads that this test has left open. MinIO also lists those of other buckets."""
+
+    def listed():
+        return {upload["UploadId"] for upload in folders.unfinished_uploads(s3, "")}
+
+    earlier = listed()
+    return lambda: listed() - earlier
+
+
+def test_interrupted_uploads_leave_nothing_behind_the_next(s3, tmp_path, monkeypatch, unfinished):
     for shards in (1, 2):
         interrupted(s3, model(tmp_path / str(shards), shards), monkeypatch)
     send(s3, last := model(tmp_path / "last", 3, base="another"))  # the name never held a model, so it is free
     assert marked_complete(s3, "model") == last.files and not s3.objects(".shrinklab")
-    assert not folders.unfinished_uploads(s3, "")
+    assert not unfinished()
     interrupted(s3, model(tmp_path / "successor", base="another"), monkeypatch)
     with pytest.raises(LabError, match="is taken"):
         send(s3, model(tmp_path / "third", base="third"))
 
 
-def test_the_next_writer_aborts_what_a_dead_one_announced(s3, tmp_path):
+def test_the_next_writer_aborts_what_a_dead_one_announced(s3, tmp_path, unfinished):
     send(s3, checkpoint := model(tmp_path / "new"))
     with lease.holding(s3, "model") as held:
         dead = switch.sole_writer(held, [("config.json", "0")])
         dead.__enter__()
-    assert folders.unfinished_uploads(s3, "model")
+    assert unfinished()
     send(s3, checkpoint)
-    assert not folders.unfinished_uploads(s3, "") and not s3.objects(".shrinklab")
+    assert not unfinished() and not s3.objects(".shrinklab")
 
 
 def copy(s3, key, to):
