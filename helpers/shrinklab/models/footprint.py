@@ -24,6 +24,7 @@ class Recurrent:
     width: int = 0  # of its output layer's input
     state: int = 0  # numbers that a layer keeps for each sequence
     scan: int = 0  # float32 numbers that transformers' scan holds for each token
+    chunk: int = 0  # tokens to a multiple of which the scan pads a sequence
 
     @classmethod
     def of(cls, config: JsonObject) -> Self:
@@ -33,13 +34,15 @@ class Recurrent:
         if "mamba_n_heads" in config:
             heads, size, width = config["mamba_n_heads"], config["mamba_d_state"], config["mamba_expand"] * hidden
             parameters = hidden * (3 * width + 2 * config["mamba_n_groups"] * size + heads)
-            scan = heads * (4 * config["mamba_chunk_size"] + 4 * size) + 8 * width
+            chunk = config["mamba_chunk_size"]
+            scan = heads * (4 * chunk + 4 * size) + 8 * width
         else:
             heads, size = config["linear_num_value_heads"], config["linear_key_head_dim"]
             width = heads * config["linear_value_head_dim"]
             parameters = hidden * (3 * width + 2 * config["linear_num_key_heads"] * size + 2 * heads)
-            scan = heads * (4 * DELTA_CHUNK + 6 * size) + 7 * width
-        return cls(count, parameters, width, width * size, scan)
+            chunk = DELTA_CHUNK
+            scan = heads * (4 * chunk + 6 * size) + 7 * width
+        return cls(count, parameters, width, width * size, scan, chunk)
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,9 @@ class Shape:
         routed = self.chosen_experts * (self.expert_intermediate + self.hidden)
         activations = itemsize * 4 * (self.intermediate + routed + self.hidden)
         token = itemsize * cache + max(activations, 4 * self.recurrent.scan * at_once)
-        return itemsize * self.parameters + rows * (length * token + 4 * self.recurrent.count * self.recurrent.state)
+        opening = 0 if at_once else 4 * self.recurrent.scan * self.recurrent.chunk  # even one token fills a chunk
+        row = length * token + opening + 4 * self.recurrent.count * self.recurrent.state
+        return itemsize * self.parameters + rows * row
 
 
 def _tower_parameters(vision: JsonObject, output: int) -> int:
