@@ -12,7 +12,6 @@ from typing import Any
 import gguf
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shrinklab.data.splits import listed
@@ -67,8 +66,7 @@ def _tensors(folder: Path, config: Any) -> Iterator[tuple[str, Converted]]:
         for name, tensor in load_file(path).items():
             layer, _, part = name.rpartition(".")
             layers[layer][part] = tensor
-    with torch.device("meta"):
-        expected = AutoModelForCausalLM.from_config(config).state_dict()
+    expected = loading.empty_model(folder).state_dict()
     if config.tie_word_embeddings and "lm_head" not in layers:
         del expected["lm_head.weight"]
     left_out = _left_out(layers, set(expected))

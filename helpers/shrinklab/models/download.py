@@ -134,9 +134,9 @@ def _describe(folder: Path, model_id: str, revision: str | None, digest: str) ->
 
 
 def _from_hub(config: ModelConfig, workspace: Workspace) -> str:
-    model_id, (folder, note) = config.model_id, paths(config, workspace)
     from shrinklab.models import hub  # the upload pod finds names through this module, and has no Hub client
 
+    model_id, (folder, note) = config.model_id, paths(config, workspace)
     commit, files = hub.listing(model_id, config.model_revision)
     _discard(folder, note, workspace)
     if not hub.has_begun(folder, commit):  # whatever is there is of another commit, or the user's

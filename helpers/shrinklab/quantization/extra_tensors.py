@@ -29,7 +29,7 @@ def carry(names: list[str], source: Path, folder: Path) -> None:
         with safe_open(path, "pt") as file:
             weight_map |= dict.fromkeys(file.keys(), path.name)
     size = sum(path.stat().st_size for path in shards)
-    write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": weight_map})
+    write_json(folder / model_folder.INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
     config = read_json(folder / "config.json")
     config["quantization_config"]["ignore"] += [
         name.removesuffix(".weight") for name in tensors if tensors[name].ndim > 1
